@@ -13,9 +13,8 @@ from aiida.tools.graph.graph_traversers import traverse_graph
 
 from aiida_dospl.calculations.recording import run_step, sharing_work, step
 from aiida_dospl.errors import InputError
-from aiida_dospl.nodes.convert import from_node, to_node
-from aiida_dospl.nodes.labels import exclusively
-from aiida_dospl.nodes.lookup import results_of
+from aiida_dospl.nodes import from_node, to_node
+from aiida_dospl.nodes.lookup import exclusively, results_of
 from aiida_dospl.readers.checks import BAND_PATH, NO_PROJECTIONS, refuse_path
 from aiida_dospl.readers.qe import D_ORBITALS, parse_xml, projwfc_smearing
 from aiida_dospl.readers.run import Request, Run
@@ -23,8 +22,8 @@ from aiida_dospl.readers.vasp import Tags, convergence_notes, vasp_channels, vas
 from aiida_dospl.readers.vasp.vasprun import read_vasprun
 from aiida_dospl.spectrum import Dos
 from aiida_dospl.structures.cell import Cell
-from aiida_dospl.structures.formula import format_formula
-from aiida_dospl.structures.miller import parse_miller
+from aiida_dospl.structures.composition import format_formula
+from aiida_dospl.structures.lattices import parse_miller
 
 ADOPT = "aiida.calculations:dospl.adopt"
 _VASP = ("aiida.calculations:vasp.vasp", "aiida.calculations:vasp.immigrant")

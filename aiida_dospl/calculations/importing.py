@@ -10,8 +10,7 @@ from aiida import orm
 
 from aiida_dospl.calculations.store import store_dos
 from aiida_dospl.errors import InputError
-from aiida_dospl.nodes.labels import exclusively
-from aiida_dospl.nodes.lookup import query_from, request_key
+from aiida_dospl.nodes.lookup import exclusively, query_from, request_key
 from aiida_dospl.readers.discovery import ImportJob, read_all
 from aiida_dospl.readers.tables import NotASpectrum
 from aiida_dospl.spectrum import Spectrum

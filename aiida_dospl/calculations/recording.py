@@ -23,8 +23,15 @@ from aiida.orm.utils.links import LinkTriple
 
 from aiida_dospl import __version__
 from aiida_dospl.errors import InputError
-from aiida_dospl.nodes.labels import exclusively, structure_name
-from aiida_dospl.nodes.lookup import SPECTRA, earlier_results, kind_of, remember, request_key
+from aiida_dospl.nodes.lookup import (
+    SPECTRA,
+    earlier_results,
+    exclusively,
+    kind_of,
+    remember,
+    request_key,
+    structure_name,
+)
 from aiida_dospl.nodes.pretrained import pretrained_node, pretrained_uuid
 
 REFUSED = 300

@@ -16,10 +16,19 @@ from aiida_dospl.model.model import check_runs, method_of
 from aiida_dospl.model.screening import Search
 from aiida_dospl.model.targets import Targets
 from aiida_dospl.model.training import CheckedRuns
-from aiida_dospl.nodes.convert import from_node, system_from_node, system_node, to_node
+from aiida_dospl.nodes import from_node, system_from_node, system_node, to_node
 from aiida_dospl.nodes.inputs import check_stacked, spectrum_from_raw, stacked, stacked_structures, targets_from_node
-from aiida_dospl.nodes.labels import result_label, structure_name
-from aiida_dospl.nodes.lookup import PRETRAINED, SPECTRA, earlier_results, kind_of, name_of, parent, request_key
+from aiida_dospl.nodes.lookup import (
+    PRETRAINED,
+    SPECTRA,
+    earlier_results,
+    kind_of,
+    name_of,
+    parent,
+    request_key,
+    result_label,
+    structure_name,
+)
 from aiida_dospl.nodes.pretrained import pretrained_node, pretrained_uuid
 
 SystemNode = orm.StructureData | orm.Str

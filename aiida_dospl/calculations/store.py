@@ -13,11 +13,9 @@ from aiida_dospl.calculations import steps
 from aiida_dospl.calculations.recording import record, result_of, run_step, sharing_work
 from aiida_dospl.model import PredictOptions, ScanOptions, ScreenOptions
 from aiida_dospl.model.screening.result import check_rank
-from aiida_dospl.nodes import lookup
-from aiida_dospl.nodes.convert import from_node, system_node
+from aiida_dospl.nodes import from_node, lookup, system_node
 from aiida_dospl.nodes.inputs import raw_inputs, spectra_inputs, stacked
-from aiida_dospl.nodes.labels import result_label, structure_name
-from aiida_dospl.nodes.lookup import earlier_results, parent, request_key
+from aiida_dospl.nodes.lookup import earlier_results, parent, request_key, result_label, structure_name
 from aiida_dospl.spectrum import Spectrum
 from aiida_dospl.structures.cell import Cell
 from aiida_dospl.structures.system import System

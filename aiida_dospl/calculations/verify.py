@@ -15,8 +15,7 @@ from aiida_dospl.core.curves import UNITS
 from aiida_dospl.errors import InputError
 from aiida_dospl.model import Model, Screen, Settings
 from aiida_dospl.model.model import PRETRAINED_FILE, check_runs, method_of
-from aiida_dospl.nodes import lookup
-from aiida_dospl.nodes.convert import from_node, node_to_record, to_node
+from aiida_dospl.nodes import from_node, lookup, node_to_record, to_node
 from aiida_dospl.nodes.lookup import SPECTRA, check_kind, kind_of, parent
 from aiida_dospl.nodes.pretrained import pretrained_uuid
 from aiida_dospl.record import Record

@@ -11,8 +11,7 @@ from typing import Any
 
 import click
 
-from aiida_dospl.cli import options
-from aiida_dospl.cli.frame import convert, emit, filled_table, lookup, open_profile, orm, store, table, with_profile
+from aiida_dospl.cli import convert, emit, filled_table, lookup, open_profile, options, orm, store, table, with_profile
 from aiida_dospl.errors import InputError
 
 _INTERRUPTED = 130  # a shell's exit status after Ctrl-C
@@ -146,7 +145,7 @@ def export_command(node: Any, file: Path | None, overwrite: bool, **paths: Any) 
     scans also go to .csv. The DOS of a structure, computed or predicted, has tables of its sites: as .csv, or the
     atoms as extended .xyz.
     """
-    from aiida_dospl.model.stored import export_csv
+    from aiida_dospl.model import export_csv
 
     if paths := options.given(paths):
         write_site_tables(convert.from_node(node, "dos", "prediction"), paths, overwrite)

@@ -11,8 +11,7 @@ from pathlib import Path
 
 import click
 
-from aiida_dospl.cli import options
-from aiida_dospl.cli.frame import convert, emit, filled_table, lookup, open_profile, plotting, store
+from aiida_dospl.cli import convert, emit, filled_table, lookup, open_profile, options, plotting, store
 from aiida_dospl.errors import InputError
 from aiida_dospl.output import check_writable
 

@@ -6,18 +6,17 @@ from typing import Any
 from aiida import orm
 
 from aiida_dospl.calculations.steps import is_validated_apart
-from aiida_dospl.cli.frame import cut, fields, filled_table, table
+from aiida_dospl.cli import cut, fields, filled_table, table
 from aiida_dospl.core.curves import UNITS
 from aiida_dospl.core.hyperparameters import METHOD_VERSION
 from aiida_dospl.model.validation import summary_lines
 from aiida_dospl.nodes import lookup
-from aiida_dospl.nodes.labels import is_superseded
-from aiida_dospl.nodes.lookup import attributes_of, check_kind, name_of, names_in, optional_parent
+from aiida_dospl.nodes.lookup import attributes_of, check_kind, is_superseded, name_of, names_in, optional_parent
 from aiida_dospl.nodes.queries import RESULTS
 from aiida_dospl.output import format_settings, format_value
 from aiida_dospl.record import Record
 from aiida_dospl.spectrum import Selection
-from aiida_dospl.structures.miller import format_miller
+from aiida_dospl.structures.lattices import format_miller
 
 Facts = dict[str, Any]
 _ROWS = 20

@@ -11,8 +11,7 @@ from typing import Any
 
 import click
 
-from aiida_dospl.cli import options
-from aiida_dospl.cli.frame import emit, table, with_profile
+from aiida_dospl.cli import emit, options, table, with_profile
 from aiida_dospl.cli.options import DESIGN, assignments, complete_label, given, pop_design, read_added, split_elements
 from aiida_dospl.errors import InputError
 from aiida_dospl.output import format_settings
@@ -215,7 +214,7 @@ def _plan_without_code(choices: dict[str, Any]) -> dict[str, Any]:
 
     from aiida_dospl.model import Settings
     from aiida_dospl.model.picking import Effort
-    from aiida_dospl.nodes.convert import from_node
+    from aiida_dospl.nodes import from_node
     from aiida_dospl.nodes.lookup import find_group, group_spectra
 
     overrides, start = choices["overrides"], choices["start"]
@@ -230,7 +229,7 @@ def _plan_without_code(choices: dict[str, Any]) -> dict[str, Any]:
 
 def _builder(choices: dict[str, Any]) -> Any:
     """The campaign's builder. Options are taken out of ``choices`` in turn; those that remain are for training."""
-    from aiida_dospl.nodes.convert import structure_node
+    from aiida_dospl.nodes import structure_node
     from aiida_dospl.nodes.lookup import find_group, find_node, group_spectra
     from aiida_dospl.workflows.campaign import CampaignWorkChain
 
@@ -315,7 +314,7 @@ def _describe_plan(campaign: Any, planned: list[Any], with_inputs: bool) -> dict
     """What a campaign's builder is about to do, as JSON; ``with_inputs`` adds the input files of each new run."""
     from aiida_dospl.model import Settings
     from aiida_dospl.model.picking import Effort, expected_error
-    from aiida_dospl.nodes.convert import from_node
+    from aiida_dospl.nodes import from_node
     from aiida_dospl.structures.cell import Cell
     from aiida_dospl.structures.design import Design
     from aiida_dospl.structures.system import System

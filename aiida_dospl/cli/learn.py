@@ -5,9 +5,8 @@ from typing import Any
 
 import click
 
-from aiida_dospl.cli import options
+from aiida_dospl.cli import convert, describe, emit, lookup, options, plotting, store
 from aiida_dospl.cli.data import export_command, site_tables, write_site_tables
-from aiida_dospl.cli.frame import convert, describe, emit, lookup, plotting, store
 from aiida_dospl.errors import InputError
 
 STACK_FROM = 10

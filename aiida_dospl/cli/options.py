@@ -13,7 +13,7 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
-from aiida_dospl.cli.frame import lookup, open_profile, orm
+from aiida_dospl.cli import lookup, open_profile, orm
 from aiida_dospl.errors import InputError
 from aiida_dospl.output import check_writable
 
@@ -228,7 +228,7 @@ def _read_systems(ctx: click.Context, param: click.Parameter, texts: Sequence[st
 
     Files are named by their path below the folder that they share, so that no node holds an absolute path.
     """
-    from aiida_dospl.structures.formula import parse_formula
+    from aiida_dospl.structures.composition import parse_formula
 
     paths = {text: Path(text).resolve() for text in texts if _is_path(text, "is not a file")}
     for text in [text for text, path in paths.items() if os.sep not in text and path.is_dir()]:
@@ -275,7 +275,7 @@ def _cells(path: Path) -> list[tuple[str, Any]]:
 
 
 def _structure_node(text: str) -> tuple[str, orm.StructureData]:
-    from aiida_dospl.nodes.labels import structure_name
+    from aiida_dospl.nodes.lookup import structure_name
 
     open_profile()
     node = lookup.find_node(int(text) if len(text) < 8 else text)

@@ -6,8 +6,7 @@ from typing import Any
 
 import click
 
-from aiida_dospl.cli import options
-from aiida_dospl.cli.frame import convert, lookup, plotting, store, with_profile
+from aiida_dospl.cli import convert, lookup, options, plotting, store, with_profile
 from aiida_dospl.errors import InputError
 from aiida_dospl.output import check_writable, writing
 
@@ -188,7 +187,7 @@ def report_command(node: Any, output: Path | None, overwrite: bool) -> None:
     DFT run has the coloured structure and its tables of sites. Each has provenance, methods and what to cite.
     """
     from aiida_dospl.nodes.trace import trace
-    from aiida_dospl.plotting.report import report, structure_report
+    from aiida_dospl.plotting.pages import report, structure_report
 
     node = _current(node)
     kind, thing, path = lookup.kind_of(node), convert.from_node(node), output or Path(f"report-{node.pk}.html")

@@ -11,8 +11,7 @@ from typing import Any
 import click
 
 from aiida_dospl import __version__
-from aiida_dospl.cli import options
-from aiida_dospl.cli.frame import cut, describe, emit, fields, filled_table, lookup, plotting, table, with_profile
+from aiida_dospl.cli import cut, describe, emit, fields, filled_table, lookup, options, plotting, table, with_profile
 from aiida_dospl.cli.launch import campaign_lines
 from aiida_dospl.output import format_settings
 
@@ -56,7 +55,7 @@ def _node_table(rows: list[Row]) -> list[str]:
 
 
 def _system(row: Row) -> str | None:
-    from aiida_dospl.structures.miller import format_miller
+    from aiida_dospl.structures.lattices import format_miller
 
     if row["formula"]:
         return row["formula"] + (format_miller(row["miller"]) if row["miller"] else "")

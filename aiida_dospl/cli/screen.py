@@ -7,9 +7,8 @@ from typing import Any
 
 import click
 
-from aiida_dospl.cli import options
+from aiida_dospl.cli import convert, describe, emit, lookup, options, orm, plotting, store
 from aiida_dospl.cli.data import export_command
-from aiida_dospl.cli.frame import convert, describe, emit, lookup, orm, plotting, store
 from aiida_dospl.errors import InputError
 
 _SPECTRA = options.complete_label("dos", "spectrum")

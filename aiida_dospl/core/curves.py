@@ -1,9 +1,10 @@
-"""Curves on equal bins, and the descriptors of a band."""
+"""Curves on equal bins: binning, smoothing and shifting them, and the descriptors of a band."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
 
 _GAUSSIAN_REACH = 5  # standard deviations, beyond which a Gaussian is cut off
@@ -19,6 +20,7 @@ UNITS = {
     "moment": "mu_B/atom",
 }
 """Every descriptor's name and unit."""
+_DRIFT_STEPS, _DRIFT_CURVES = 5, 300
 
 
 def bin_edges(window: tuple[float, float], points: int) -> np.ndarray:
@@ -77,9 +79,7 @@ def bin_means(
 
 def smooth(rows: np.ndarray, width: float) -> np.ndarray:
     """``rows`` (..., points) after a Gaussian whose standard deviation is ``width`` points; mirrored at the ends."""
-    from scipy.ndimage import gaussian_filter1d
-
-    return gaussian_filter1d(rows, width, axis=-1) if width else rows
+    return scipy.ndimage.gaussian_filter1d(rows, width, axis=-1) if width else rows
 
 
 def single(values: ArrayLike) -> np.ndarray:
@@ -188,3 +188,53 @@ class Descriptors:
     def moment(self) -> np.ndarray:
         """The occupied states of the majority spin less those of the minority spin, in Bohr magnetons per atom."""
         return (self.values[..., 0, :] - self.values[..., -1, :]) @ self._occupied
+
+
+def shifted(curves: np.ndarray, shifts: np.ndarray) -> np.ndarray:
+    """``curves`` (..., points), each point moved up by its own number of bins; by cubic interpolation.
+
+    scipy shifts a whole array by one amount, and its ``map_coordinates`` is over ten times slower here.
+    """
+    points = curves.shape[-1]
+    padded = np.concatenate([curves[..., :1], curves, curves[..., -1:], curves[..., -1:]], axis=-1)
+    places = np.clip(np.arange(points) - shifts, 0, points - 1)
+    index = places.astype(np.intp)
+    t = places - index
+    index = index + (points + 3) * np.arange(curves.size // points).reshape(*curves.shape[:-1], 1)
+    before, left, right, after = (padded.ravel()[offset:].take(index) for offset in range(4))
+    cubic = 3 * (left - right) + after - before
+    return left + t / 2 * (right - before + t * (before + right - 2 * left - cubic + t * cubic))
+
+
+def estimate_drift(fractions: np.ndarray, curves: np.ndarray, kinds: np.ndarray, **constants: float) -> np.ndarray:
+    """(elements, rows, points): the bins by which each part of the curves (n, rows, points) moves per fraction.
+
+    Mixing two curves whose peaks lie apart gives two low peaks, where the alloy has one in between; so curves are moved
+    to one composition before they are mixed. The speeds are an optical flow (Lucas and Kanade, 1981).
+    Only neighbours in composition whose ``kinds`` (n,) are equal are compared. The ``constants`` are those of
+    ``Hyperparameters.drift``.
+    """
+    drift = np.zeros((fractions.shape[1], *curves.shape[1:]))
+    kept = slice(None, None, len(curves) // _DRIFT_CURVES + 1)
+    fractions, curves, points = fractions[kept], curves[kept], curves.shape[-1]
+    first, second = _gabriel_pairs(fractions, kinds[kept])
+    if not len(first):
+        return drift
+    curves, steps = smooth(curves, constants["detail"] * points), fractions[second] - fractions[first]
+    directions, region = steps / (steps**2).sum(axis=1, keepdims=True), constants["region"] * points
+    for _ in range(_DRIFT_STEPS):
+        shifts = np.tensordot(steps, drift, 1)
+        forth, back = shifted(curves[first], shifts / 2), shifted(curves[second], -shifts / 2)
+        slopes = np.gradient(forth + back, axis=-1) / 2
+        normal = np.tensordot(directions[:, :, None] * steps[:, None], smooth(slopes**2, region), (0, 0))
+        right = np.tensordot(directions.T, smooth(slopes * (forth - back + slopes * shifts), region), 1)
+        damping = (constants["damping"] * np.trace(normal).mean() + 1e-300) * np.eye(len(drift))
+        drift = np.linalg.solve(normal.T + damping, right.T[..., None])[..., 0].T
+    return drift.clip(-constants["longest"] * points, constants["longest"] * points)
+
+
+def _gabriel_pairs(fractions: np.ndarray, kinds: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The pairs of different compositions that have no third between them: the Gabriel graph."""
+    squares = np.where(kinds[:, None] == kinds, ((fractions[:, None] - fractions) ** 2).sum(axis=2), np.inf)
+    detours = np.array([(row + squares).min(axis=1) for row in squares])
+    return np.nonzero(np.triu(np.isfinite(squares) & (squares > 1e-6) & (detours > squares - 1e-9)))

@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import combinations, product
 
 import numpy as np
+import scipy
 
 from aiida_dospl.core.hyperparameters import Hyperparameters
 from aiida_dospl.errors import InputError
@@ -14,8 +15,7 @@ from aiida_dospl.model.training import TrainingSet
 from aiida_dospl.model.volume import ABSURD, Volumes
 from aiida_dospl.structures.adapters import LEAST_MOMENT
 from aiida_dospl.structures.composition import TOLERANCE, Hull
-from aiida_dospl.structures.lattices import LATTICES
-from aiida_dospl.structures.miller import Miller, format_miller
+from aiida_dospl.structures.lattices import LATTICES, Miller, format_miller
 from aiida_dospl.structures.system import System
 
 _CROWDED = 0.65  # of a structure's bond length: no two metal atoms are closer
@@ -225,9 +225,7 @@ class Domain:
 
     def _gaps(self, targets: Targets, runs: np.ndarray) -> np.ndarray:
         """From each target to the nearest of these runs, (m,); in a binary, the share of the atoms that differ."""
-        from scipy.spatial import KDTree
-
-        return KDTree(self.training.fractions[runs]).query(targets.fractions)[0] / np.sqrt(2)
+        return scipy.spatial.KDTree(self.training.fractions[runs]).query(targets.fractions)[0] / np.sqrt(2)
 
     def _span(self, runs: np.ndarray) -> str:
         """The end members of these runs, in words."""

@@ -15,7 +15,7 @@ import numpy as np
 from aiida_dospl.model.targets import Targets
 from aiida_dospl.model.training import TrainingSet
 from aiida_dospl.structures.composition import Hull
-from aiida_dospl.structures.miller import Miller
+from aiida_dospl.structures.lattices import Miller
 from aiida_dospl.structures.system import System, grouped
 
 COMPOSITION = ("composition",)

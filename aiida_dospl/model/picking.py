@@ -16,7 +16,7 @@ from aiida_dospl.core.hyperparameters import Hyperparameters
 from aiida_dospl.errors import InputError
 from aiida_dospl.model.default.alloys import random_cell, usual_lattices
 from aiida_dospl.model.default.geometry import Geometry
-from aiida_dospl.model.default.sites import Sites, joined, kernel_terms
+from aiida_dospl.model.default.regression import Sites, joined, kernel_terms
 from aiida_dospl.model.model import METHODS, pretrained
 from aiida_dospl.model.settings import Settings
 from aiida_dospl.model.training import with_grid

@@ -8,8 +8,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from aiida_dospl.errors import InputError
 from aiida_dospl.spectrum import Selection, parse_channel
-from aiida_dospl.structures.formula import element_symbol
-from aiida_dospl.structures.miller import Miller, miller_numbers, parse_miller
+from aiida_dospl.structures.composition import element_symbol
+from aiida_dospl.structures.lattices import Miller, miller_numbers, parse_miller
 
 PRETRAINED = "pretrained"
 """The name of the bundled model."""

@@ -9,7 +9,7 @@ import numpy as np
 from aiida_dospl.errors import InputError
 from aiida_dospl.model.settings import PredictOptions
 from aiida_dospl.model.volume import Volume
-from aiida_dospl.structures.formula import NON_METALS, format_formula
+from aiida_dospl.structures.composition import NON_METALS, format_formula
 from aiida_dospl.structures.system import System, grouped
 
 EXTRAPOLATED = "Extrapolated beyond the training set."

@@ -18,7 +18,7 @@ from aiida_dospl.model.training import CheckedRuns, TrainingSet, distinct_system
 from aiida_dospl.output import Result
 from aiida_dospl.record import Record
 from aiida_dospl.spectrum import Spectrum
-from aiida_dospl.structures.miller import LOW_INDEX
+from aiida_dospl.structures.lattices import LOW_INDEX
 from aiida_dospl.structures.system import System, grouped
 
 _LOG = logging.getLogger(__name__)

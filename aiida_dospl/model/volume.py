@@ -7,10 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 
 from aiida_dospl.core.gaussian_process import GaussianProcess
 from aiida_dospl.core.hyperparameters import Hyperparameters
-from aiida_dospl.structures.formula import NON_METALS
+from aiida_dospl.structures.composition import NON_METALS
 from aiida_dospl.structures.system import System
 
 ABSURD = 0.15
@@ -35,9 +36,8 @@ def own_radius(element: str, volumes: Mapping[str, float]) -> float:
     """A pure element's radius: from these ``volumes`` per atom, or else from its measured molar volume."""
     if element not in volumes:
         from pymatgen.core import Element
-        from scipy.constants import Avogadro
 
-        volumes = {element: float(Element(element).molar_volume or 20) * 1e24 / Avogadro}
+        volumes = {element: float(Element(element).molar_volume or 20) * 1e24 / scipy.constants.Avogadro}
     return float(np.cbrt(3 * volumes[element] / (4 * np.pi)))
 
 
@@ -110,7 +110,5 @@ def _has_fivefold_axis(system: System) -> bool:
     """Whether two bonded atoms share five neighbours, as in icosahedra and decahedra, which their shape strains."""
     if not system.cell or system.shape != "particle" or not len((bonds := system.cell.bonds.whole).first):
         return False
-    from scipy.sparse import csr_array
-
-    bonded = csr_array((np.ones(len(bonds.first)), (bonds.first, bonds.second)))
+    bonded = scipy.sparse.csr_array((np.ones(len(bonds.first)), (bonds.first, bonds.second)))
     return bool((((bonded @ bonded) * bonded).data == 5).any())

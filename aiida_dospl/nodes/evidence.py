@@ -19,8 +19,7 @@ from aiida.tools.graph.graph_traversers import get_nodes_export
 
 from aiida_dospl.errors import InputError
 from aiida_dospl.nodes import lookup
-from aiida_dospl.nodes.labels import evidence_label
-from aiida_dospl.nodes.lookup import KIND, SPECTRA, among, check_kind, name_of, query_from, results_of
+from aiida_dospl.nodes.lookup import KIND, SPECTRA, among, check_kind, evidence_label, name_of, query_from, results_of
 from aiida_dospl.nodes.queries import RESULTS
 
 MARK = "dospl_evidence"

@@ -7,7 +7,7 @@ import numpy as np
 from aiida import orm
 
 from aiida_dospl.errors import InputError
-from aiida_dospl.nodes.convert import node_to_record, system_from_node, system_node, to_node
+from aiida_dospl.nodes import node_to_record, system_from_node, system_node, to_node
 from aiida_dospl.nodes.lookup import name_of
 from aiida_dospl.record import Record
 from aiida_dospl.spectrum import CHANNELS, Selection, Spectrum, make_spectrum

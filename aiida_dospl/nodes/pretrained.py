@@ -16,9 +16,8 @@ from aiida.common.links import LinkType
 
 from aiida_dospl import __version__
 from aiida_dospl.model.model import PRETRAINED_FILE
-from aiida_dospl.nodes.convert import to_node
-from aiida_dospl.nodes.labels import exclusively, supersede
-from aiida_dospl.nodes.lookup import PRETRAINED
+from aiida_dospl.nodes import to_node
+from aiida_dospl.nodes.lookup import PRETRAINED, exclusively, supersede
 from aiida_dospl.record import Record
 
 _LOG = logging.getLogger(__name__)

@@ -13,10 +13,9 @@ from aiida.common.links import LinkType
 from aiida.tools.graph.graph_traversers import traverse_graph
 
 from aiida_dospl.errors import InputError
-from aiida_dospl.nodes.labels import is_superseded
-from aiida_dospl.nodes.lookup import KIND, SPECTRA, among, kind_of, query_from, with_renewals
+from aiida_dospl.nodes.lookup import KIND, SPECTRA, among, is_superseded, kind_of, query_from, with_renewals
 from aiida_dospl.structures.composition import element_symbol, fraction_limits
-from aiida_dospl.structures.miller import canonical_miller, parse_miller
+from aiida_dospl.structures.lattices import canonical_miller, parse_miller
 
 RESULTS = ("prediction", "predictions", "score", "validation", "scan", "screen")
 """The kinds that are made directly from a model."""

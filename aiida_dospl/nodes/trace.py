@@ -9,8 +9,7 @@ from typing import Any
 
 from aiida import orm
 
-from aiida_dospl.nodes.labels import is_superseded
-from aiida_dospl.nodes.lookup import SPECTRA, name_of, query_from
+from aiida_dospl.nodes.lookup import SPECTRA, is_superseded, name_of, query_from
 from aiida_dospl.nodes.queries import Row, dependents, model_sigmas, rows_of
 from aiida_dospl.record import Record
 

@@ -17,7 +17,7 @@ from aiida_dospl.model import Model, Score, Screen, Validation
 from aiida_dospl.plotting import style
 from aiida_dospl.plotting.curves import MOST_CURVES, Window, atoms_of, check_window, label_axes, plot_spectra
 from aiida_dospl.spectrum import Dos
-from aiida_dospl.structures.miller import format_miller
+from aiida_dospl.structures.lattices import format_miller
 from aiida_dospl.structures.system import System
 
 _CORNERS = np.array([[0, 0], [1, 0], [0.5, 3**0.5 / 2]])  # of a triangle, in which a ternary is at fractions @ _CORNERS

@@ -13,7 +13,7 @@ from aiida_dospl.model.neighbours import d_filling
 from aiida_dospl.plotting import style
 from aiida_dospl.plotting.curves import SPINS, label_axes, plot_prediction
 from aiida_dospl.spectrum import make_spectrum
-from aiida_dospl.structures.miller import format_miller
+from aiida_dospl.structures.lattices import format_miller
 from aiida_dospl.structures.system import System
 
 _MOST_NAMED = 30  # spectra; more are drawn as a cloud of points

@@ -11,7 +11,7 @@ from matplotlib.transforms import Bbox
 
 from aiida_dospl.output import format_settings
 from aiida_dospl.plotting import style
-from aiida_dospl.structures.miller import format_miller
+from aiida_dospl.structures.lattices import format_miller
 
 Row = Mapping[str, Any]
 MOST_BOXES, _NEAREST = 20, 3

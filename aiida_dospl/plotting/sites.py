@@ -23,7 +23,7 @@ from aiida_dospl.plotting.curves import name_of
 from aiida_dospl.spectrum import Dos
 from aiida_dospl.spectrum.sites import KINDS, surface_table
 from aiida_dospl.structures.cell import Cell
-from aiida_dospl.structures.miller import format_miller
+from aiida_dospl.structures.lattices import format_miller
 
 _TIMES = " \N{MULTIPLICATION SIGN} "
 _OBLIQUE = 1.0, 1.0, 1.0  # the direction from which a particle is seen: a (111) facet, as most are built

@@ -10,7 +10,7 @@ from aiida_dospl.core.curves import area_below
 from aiida_dospl.errors import InputError
 from aiida_dospl.spectrum import WINDOW
 from aiida_dospl.spectrum.base import DECAYED
-from aiida_dospl.structures.formula import format_formula
+from aiida_dospl.structures.composition import format_formula
 
 SHELL_SIZES = {"s": 1, "p": 3, "d": 5, "f": 7}
 NO_PROJECTIONS = "the run has no projected DOS: rerun with LORBIT = 11"

@@ -25,7 +25,7 @@ from aiida_dospl.readers.tables import DELIMITERS, lines_of, split, to_number
 from aiida_dospl.readers.tables.spectra import elements_name, read_elements, read_single, single_name
 from aiida_dospl.readers.vasp import doscar, vaspout, vasprun
 from aiida_dospl.spectrum import Spectrum
-from aiida_dospl.structures.miller import parse_miller
+from aiida_dospl.structures.lattices import parse_miller
 
 # Each column, and how people spell it, in lower case and less spaces, punctuation and units.
 _COLUMNS = {

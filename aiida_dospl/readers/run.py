@@ -12,7 +12,7 @@ from aiida_dospl.errors import InputError
 from aiida_dospl.readers import checks
 from aiida_dospl.spectrum import ORBITALS, WINDOW, Dos, parse_channel
 from aiida_dospl.structures.cell import VACUUM, Cell
-from aiida_dospl.structures.formula import format_formula
+from aiida_dospl.structures.composition import format_formula
 from aiida_dospl.structures.system import System
 
 _CUBIC_ANGSTROM = 1.66054  # per atom, for one cm³ per mole

@@ -14,7 +14,7 @@ import numpy as np
 from aiida_dospl.errors import InputError
 from aiida_dospl.readers import disk
 from aiida_dospl.structures.cell import Cell
-from aiida_dospl.structures.formula import element_symbol
+from aiida_dospl.structures.composition import element_symbol
 
 _POSCAR = re.compile(r"POSCAR|CONTCAR|\.vasp$|^[^.]*$|\.txt$|\.\d[^.]*$", re.IGNORECASE)
 _NOT_POSCAR = re.compile(r"OUTCAR|XDATCAR|\.(cif|xyz|extxyz)$", re.IGNORECASE)

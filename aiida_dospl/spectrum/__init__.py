@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from aiida_dospl.record import Record
-from aiida_dospl.spectrum.base import Spectrum, stored_details
+from aiida_dospl.spectrum.base import Selection, Spectrum, stored_details
 from aiida_dospl.spectrum.dos import CHANNELS, ORBITALS, WINDOW, Dos, parse_channel
-from aiida_dospl.spectrum.selection import Selection
 from aiida_dospl.structures.system import System, systems_from_record
 
 __all__ = [

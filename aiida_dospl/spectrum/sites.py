@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy
 
 from aiida_dospl.errors import InputError
 from aiida_dospl.output import PathLike, write_table, writing
 from aiida_dospl.structures.bonds import bond_weights
 from aiida_dospl.structures.cell import Cell
-from aiida_dospl.structures.formula import format_formula
+from aiida_dospl.structures.composition import format_formula
 
 KINDS = ("bulk", "terrace", "step", "edge", "corner")
 SUFFIXES = (".csv", ".xyz", ".extxyz")
@@ -113,10 +114,8 @@ def _hollows(points: np.ndarray, is_surface: np.ndarray, tops: np.ndarray) -> li
 
     ``points`` (n, 3) are in bond lengths. The atom is tried on each of the ``tops`` with any two of its neighbours.
     """
-    from scipy.spatial import KDTree
-
     surface = np.flatnonzero(is_surface)
-    everything, outer = KDTree(points), KDTree(points[surface])
+    everything, outer = scipy.spatial.KDTree(points), scipy.spatial.KDTree(points[surface])
     near = outer.query(points[tops], 13, distance_upper_bound=_NEAR)[1][:, 1:]
     pairs = near[:, list(combinations(range(12), 2))]
     top, pair = np.nonzero((pairs < len(surface)).all(axis=2))

@@ -5,9 +5,10 @@ from itertools import combinations
 from typing import Any
 
 import numpy as np
+import scipy
 
 from aiida_dospl.errors import InputError
-from aiida_dospl.structures.formula import format_formula
+from aiida_dospl.structures.composition import format_formula
 
 VACUUM = 5.0
 """An empty layer at least this thick, in A, is vacuum. The widest gap between a bulk metal's planes is 4.3 A."""
@@ -131,12 +132,10 @@ def is_slab_without_cell(positions: np.ndarray, symbols: np.ndarray) -> bool:
     Every atomic plane of a periodic slab has the same number of atoms, whereas a particle's planes taper or alternate.
     So the planes are counted across the three axes, and across the directions of the lattice. Lengths are in bonds.
     """
-    from scipy.spatial import KDTree
-
     positions = positions[~np.isin(symbols, _ADSORBATES)]
     if len(positions) < 3 or not np.isfinite(positions).all():
         return False
-    distances, neighbours = KDTree(positions).query(positions, min(13, len(positions)))
+    distances, neighbours = scipy.spatial.KDTree(positions).query(positions, min(13, len(positions)))
     if not (bond := np.median(distances[:, 1:3])):
         return False
     positions, bonded = positions / bond, distances < 1.25 * bond

@@ -16,8 +16,7 @@ from ase.neighborlist import neighbor_list
 
 from aiida_dospl.errors import InputError
 from aiida_dospl.output import PathLike, check_writable, writing
-from aiida_dospl.structures.lattices import LATTICES
-from aiida_dospl.structures.miller import format_miller
+from aiida_dospl.structures.lattices import LATTICES, format_miller
 from aiida_dospl.structures.system import System
 
 HEAVIEST = 96  # Curium.

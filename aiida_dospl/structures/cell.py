@@ -14,8 +14,8 @@ from ase.data import atomic_numbers
 from aiida_dospl.errors import InputError
 from aiida_dospl.structures.adapters import LEAST_MOMENT, VACUUM, structure_arrays
 from aiida_dospl.structures.bonds import FULL_WEIGHT, Bonds, Pairs, find_bonds, find_pairs
-from aiida_dospl.structures.formula import format_formula
-from aiida_dospl.structures.miller import Miller, miller_of_plane
+from aiida_dospl.structures.composition import format_formula
+from aiida_dospl.structures.lattices import Miller, miller_of_plane
 
 if TYPE_CHECKING:
     from pymatgen.core import Structure

@@ -20,9 +20,8 @@ from aiida_dospl.structures.build import (
     vegard_volume,
 )
 from aiida_dospl.structures.cell import Cell
-from aiida_dospl.structures.formula import element_symbol, format_formula, parse_formula
-from aiida_dospl.structures.lattices import LATTICES
-from aiida_dospl.structures.miller import canonical_miller, parse_miller
+from aiida_dospl.structures.composition import element_symbol, format_formula, parse_formula
+from aiida_dospl.structures.lattices import LATTICES, canonical_miller, parse_miller
 from aiida_dospl.structures.system import System
 
 MAX_COMPOSITIONS = 1000

@@ -10,9 +10,8 @@ import numpy as np
 from aiida_dospl.errors import InputError
 from aiida_dospl.record import Record
 from aiida_dospl.structures.cell import Cell
-from aiida_dospl.structures.formula import format_formula, parse_formula
-from aiida_dospl.structures.lattices import LATTICES
-from aiida_dospl.structures.miller import Miller, canonical_miller, format_miller, parse_miller
+from aiida_dospl.structures.composition import format_formula, parse_formula
+from aiida_dospl.structures.lattices import LATTICES, Miller, canonical_miller, format_miller, parse_miller
 
 SHAPES = ("bulk", "slab", "particle")
 

@@ -16,8 +16,17 @@ from aiida_dospl.errors import InputError
 from aiida_dospl.model import Settings, ValidateOptions
 from aiida_dospl.model.training import CheckedRuns
 from aiida_dospl.nodes.inputs import spectra_inputs
-from aiida_dospl.nodes.labels import assign_label, check_label, exclusively, model_key, same_model
-from aiida_dospl.nodes.lookup import PRETRAINED, find_group, group_spectra, remember
+from aiida_dospl.nodes.lookup import (
+    PRETRAINED,
+    assign_label,
+    check_label,
+    exclusively,
+    find_group,
+    group_spectra,
+    model_key,
+    remember,
+    same_model,
+)
 
 _LOG = logging.getLogger(__name__)
 

@@ -18,8 +18,7 @@ from aiida_dospl.cli import dospl
 from aiida_dospl.nodes import from_node
 from aiida_dospl.readers.qe import D_ORBITALS
 from aiida_dospl.readers.vasp.vasprun import read_vasprun
-from aiida_dospl.workflows.dos import engine_for
-from aiida_dospl.workflows.dos.base import calculations_of
+from aiida_dospl.workflows.dos import calculations_of, engine_for
 from tests.fixtures.commands import count_nodes
 from tests.fixtures.dft import QE_FAMILY
 

@@ -27,17 +27,16 @@ from aiida_dospl.calculations.store import (
 from aiida_dospl.calculations.verify import verify
 from aiida_dospl.nodes import from_node, queries
 from aiida_dospl.nodes.inputs import targets_node
-from aiida_dospl.nodes.labels import assign_label, exclusively
-from aiida_dospl.nodes.lookup import training_spectra
+from aiida_dospl.nodes.lookup import assign_label, exclusively, training_spectra
 from aiida_dospl.workflows import train
-from aiida_dospl.workflows.dos.geometry import standardize
+from aiida_dospl.workflows.dos.inputs import standardize
 from tests.fixtures.evidence import store_made_up
 from tests.fixtures.spectra import made_up
 
 RIVAL = """
 import sys
 from aiida import load_profile, orm
-from aiida_dospl.nodes.labels import assign_label
+from aiida_dospl.nodes.lookup import assign_label
 load_profile(sys.argv[1])
 node = orm.load_node(int(sys.argv[2]))
 print(flush=True)

@@ -16,9 +16,8 @@ import aiida_dospl as dospl
 from aiida_dospl import datasets
 from aiida_dospl import model as pipeline
 from aiida_dospl.calculations.store import store_dos
-from aiida_dospl.model import Model
+from aiida_dospl.model import KINDS, Model
 from aiida_dospl.model.paper import PaperMethod
-from aiida_dospl.model.stored import KINDS
 from aiida_dospl.model.training import CheckedRuns
 from aiida_dospl.structures.system import System
 from tests.fixtures.commands import count_nodes

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aiida_dospl.core.drift import estimate_drift, shifted
+from aiida_dospl.core.curves import estimate_drift, shifted
 from aiida_dospl.core.hyperparameters import Hyperparameters
 
 

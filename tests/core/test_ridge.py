@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aiida_dospl.core.ridge import Quadratic, StructuredRidge
+from aiida_dospl.core.gaussian_process import Quadratic, StructuredRidge
 
 FEATURES, PARAMETERS = 9, 3
 

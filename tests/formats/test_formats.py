@@ -13,8 +13,7 @@ from aiida.tools.archive import import_archive
 
 import aiida_dospl as dospl
 from aiida_dospl.calculations import steps, verify
-from aiida_dospl.model import score
-from aiida_dospl.model.stored import KINDS
+from aiida_dospl.model import KINDS, score
 from aiida_dospl.nodes import from_node, kind_of, queries
 from aiida_dospl.nodes.lookup import find_node, parent
 from tests.fixtures.evidence import scale_array, store_made_up

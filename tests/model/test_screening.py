@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import aiida_dospl as dospl
 from aiida_dospl import Dos, InputError, Spectrum, datasets
+from aiida_dospl.model import export_csv
 from aiida_dospl.model.screening.followup import structures_to_check
-from aiida_dospl.model.stored import export_csv
 from aiida_dospl.structures.system import System
 from tests.fixtures.spectra import ENERGIES, band, made_up
 
@@ -79,7 +79,7 @@ def test_every_row_is_what_predict_gives(ternary, most, row):
 
 def test_batches_do_not_change_the_result(ternary, monkeypatch):
     whole = dospl.screen(ternary, target=-2, step=0.05)
-    monkeypatch.setattr("aiida_dospl.model.screening.search._BATCH_VALUES", 7000)
+    monkeypatch.setattr("aiida_dospl.model.screening._BATCH_VALUES", 7000)
     parts = dospl.screen(ternary, target=-2, step=0.05)
     assert np.array_equal(parts.fractions, whole.fractions)
     assert np.array_equal(parts.next_rows, whole.next_rows)

@@ -74,7 +74,7 @@ def test_an_archive_is_read_without_the_plugin(aiida_profile_clean, shell):
 def test_our_nodes_hold_no_absolute_path(commands, tmp_path):
     from ase.build import bulk
 
-    from aiida_dospl.model.stored import export_csv
+    from aiida_dospl.model import export_csv
 
     for formula in "Cu", "CuNi", "Ni":
         (tmp_path / "runs" / formula).mkdir(parents=True)

@@ -21,7 +21,7 @@ from aiida_dospl import InputError, datasets, plotting
 from aiida_dospl.model import Validation, score
 from aiida_dospl.plotting import style
 from aiida_dospl.plotting.graph import plot_trace
-from aiida_dospl.plotting.report import _summary, report
+from aiida_dospl.plotting.pages import _summary, report
 from tests.fixtures.spectra import ENERGIES, band, made_up
 
 TERNARY = ["Cu", "Ni", "Pd", "CuNi", "CuPd", "NiPd", "Cu2NiPd", "CuNi2Pd", "CuNiPd2"]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from aiida_dospl import InputError, read
-from aiida_dospl.model.stored import export_csv
+from aiida_dospl.model import export_csv
 from aiida_dospl.readers import saved
 from tests.fixtures.outputs import SHARES, MadeUp, rows, write
 

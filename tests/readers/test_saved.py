@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from aiida_dospl import Dos, InputError, Spectrum, read, read_spectrum
-from aiida_dospl.model.stored import export_csv
+from aiida_dospl.model import export_csv
 from aiida_dospl.readers import write_csv
 from tests.fixtures.outputs import MadeUp, write
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from aiida_dospl import InputError
 from aiida_dospl.readers.checks import GROUPS
-from aiida_dospl.structures.formula import format_formula, parse_formula
+from aiida_dospl.structures.composition import format_formula, parse_formula
 
 METALS = [*GROUPS, "Al", "Zn", "Ga", "Cd", "In", "Sn", "Mg", "Pb", "Bi"]
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from pymatgen.core import Lattice, Structure
 
 from aiida_dospl import InputError
-from aiida_dospl.structures.miller import parse_miller
+from aiida_dospl.structures.lattices import parse_miller
 from aiida_dospl.structures.system import System, systems_from_record, systems_to_record
 
 METALS = {

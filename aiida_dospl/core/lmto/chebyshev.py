@@ -14,6 +14,7 @@ from itertools import product
 from typing import Any
 
 import numpy as np
+import scipy
 
 from aiida_dospl.core.curves import single
 from aiida_dospl.core.lmto.hamiltonian import ENERGIES, STEP, Crystal, Hamiltonian, OneSpin, Spectra
@@ -91,20 +92,20 @@ def _operators(hamiltonian: Hamiltonian, atoms: np.ndarray, orbitals: bool) -> n
 
 def _hopping(hamiltonian: Hamiltonian, point: np.ndarray) -> Any:
     """S + S O S in blocks, without the smallest. ``point`` is 1 where a boundary is antiperiodic."""
-    from scipy.sparse import bsr_array, csr_array
-
     crystal, count = hamiltonian.crystal, len(hamiltonian.crystal)
     keys, places = np.unique(crystal.first * count + crystal.second, return_inverse=True)
-    phases = csr_array((single(1 - 2 * (crystal.images @ point % 2)), (places, np.arange(len(places)))))
+    phases = scipy.sparse.csr_array((single(1 - 2 * (crystal.images @ point % 2)), (places, np.arange(len(places)))))
     blocks, columns = (phases @ hamiltonian.hopping.constants.reshape(-1, 81)).reshape(-1, 9, 9), keys % count
     starts = np.searchsorted(keys // count, np.arange(count + 1))
     dressed = blocks * hamiltonian.hopping.distortions.reshape(-1, 9, 1)[keys // count]
     dressed[keys // count == columns] += np.eye(9, dtype=np.float32)
-    right, parts = bsr_array((dressed, columns, starts), (9 * count,) * 2), []
+    right, parts = scipy.sparse.bsr_array((dressed, columns, starts), (9 * count,) * 2), []
     for first in range(0, count, _ROWS_AT_ONCE):
         ends = starts[first : first + _ROWS_AT_ONCE + 1]
         own = slice(ends[0], ends[-1])
-        part = bsr_array((blocks[own], columns[own], ends - ends[0]), (9 * len(ends) - 9, 9 * count)) @ right
+        part = (
+            scipy.sparse.bsr_array((blocks[own], columns[own], ends - ends[0]), (9 * len(ends) - 9, 9 * count)) @ right
+        )
         rows = np.repeat(np.arange(len(ends) - 1), np.diff(part.indptr))
         kept = np.linalg.norm(part.data, axis=(1, 2)) > hamiltonian.hyper.least_hopping
         kept |= part.indices == first + rows
@@ -116,15 +117,14 @@ class _Matrix:
     """One spin's Hamiltonian, scaled so that its energies lie between -1 and 1, with a row of blocks for each atom."""
 
     def __init__(self, hopping: Any, spin: OneSpin, resolution: float) -> None:
-        from scipy.sparse import bsr_array
-        from scipy.sparse.linalg import eigsh
-
         (rows, columns, blocks), roots, count = hopping, spin.roots.reshape(-1, 9), len(spin.onsite)
         blocks = blocks * roots[rows, :, None] * roots[columns, None]
         blocks[rows == columns] += spin.onsite
         starts = np.searchsorted(rows, np.arange(count + 1))
         guess = single(np.random.default_rng(0).normal(size=9 * count))
-        low, high = eigsh(bsr_array((blocks, columns, starts)), 2, which="BE", v0=guess, tol=5e-3)[0]
+        low, high = scipy.sparse.linalg.eigsh(
+            scipy.sparse.bsr_array((blocks, columns, starts)), 2, which="BE", v0=guess, tol=5e-3
+        )[0]
         self.centre, self.half_width = float(high + low) / 2, float(high - low) / 2 + _MARGIN
         blocks[rows == columns] -= single(self.centre * np.eye(9))
         blocks *= 2 / self.half_width

@@ -15,18 +15,23 @@ from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr
+import scipy
 
 from aiida_dospl.core.hyperparameters import Hyperparameters
-from aiida_dospl.core.lmto.hamiltonian import ENERGIES, STEP, Crystal, Hamiltonian, Solver, Spectra
-from aiida_dospl.core.lmto.parameters import (
+from aiida_dospl.core.lmto.hamiltonian import (
     D_SHIFT,
+    ENERGIES,
     EXCESS,
     EXCHANGE,
     ORBITAL_SPLITTING,
     POTENTIALS,
     SHIFT,
     SPLITTING,
+    STEP,
+    Crystal,
+    Hamiltonian,
+    Solver,
+    Spectra,
     spin_signs,
 )
 
@@ -69,7 +74,7 @@ class Filling:
 
 def occupied(hyper: Hyperparameters, fermi_level: float = 0.0) -> np.ndarray:
     """(ENERGIES,): the weights that sum a spectrum to its electrons."""
-    return STEP * ndtr((fermi_level - ENERGIES) / hyper.occupation_smearing)
+    return STEP * scipy.special.ndtr((fermi_level - ENERGIES) / hyper.occupation_smearing)
 
 
 class Solution(NamedTuple):
@@ -149,13 +154,10 @@ def following(values: np.ndarray, step: np.ndarray, fermi_level: float = 0.0) ->
 
 def newton_step(hamiltonian: Hamiltonian, filling: Filling, values: np.ndarray) -> tuple[float, np.ndarray]:
     """The Fermi level of the spectra ``values``, and from it the step (sites, POTENTIALS) to self-consistency."""
-    from scipy.optimize import brentq
-    from scipy.sparse.linalg import LinearOperator, gmres
-
     hyper, parameters, shares = hamiltonian.hyper, hamiltonian.parameters, filling.shares
     states = 2 * shares @ values[:, :, :3].sum(axis=2).mean(axis=0)
     wanted, shift = shares @ (filling.valences + parameters[:, EXCESS]), shares @ hamiltonian.potentials[:, SHIFT]
-    fermi_level = brentq(
+    fermi_level = scipy.optimize.brentq(
         lambda mu: shift - mu - hyper.cell_coulomb * (states @ occupied(hyper, mu) - wanted), -1e3, 1e3
     )
     occupations = values @ occupied(hyper, fermi_level).astype(np.float32)
@@ -175,8 +177,10 @@ def newton_step(hamiltonian: Hamiltonian, filling: Filling, values: np.ndarray) 
         charge = hyper.coulomb * lost + (hyper.cell_coulomb - hyper.coulomb) * (shares @ lost)
         return flat + np.r_[charge, d_coulomb * (up + down), stoner * (up - down)]
 
-    operator = LinearOperator((3 * len(shares),) * 2, stiffness, dtype=float)
-    step[:, :3] = gmres(operator, step[:, :3].T.ravel(), rtol=1e-3, restart=30, maxiter=2)[0].reshape(3, -1).T
+    operator = scipy.sparse.linalg.LinearOperator((3 * len(shares),) * 2, stiffness, dtype=float)
+    step[:, :3] = (
+        scipy.sparse.linalg.gmres(operator, step[:, :3].T.ravel(), rtol=1e-3, restart=30, maxiter=2)[0].reshape(3, -1).T
+    )
     return fermi_level, step
 
 
@@ -213,5 +217,5 @@ def _lindhard(smearing: float) -> np.ndarray:
     """(f(E) - f(E')) / (E' - E) on the coarse grid."""
     energies = ENERGIES.reshape(-1, _COARSE).mean(axis=1)
     others = energies + STEP / 10  # so that the diagonal is the slope
-    filled, other = (ndtr(-own / np.hypot(smearing, _COARSE * STEP)) for own in (energies, others))
+    filled, other = (scipy.special.ndtr(-own / np.hypot(smearing, _COARSE * STEP)) for own in (energies, others))
     return ((filled[:, None] - other) / (others - energies[:, None])).astype(np.float32)

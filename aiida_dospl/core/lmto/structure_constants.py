@@ -8,6 +8,7 @@ from functools import cache
 from itertools import product
 
 import numpy as np
+import scipy
 
 from aiida_dospl.core.curves import single
 
@@ -72,14 +73,12 @@ def screened_constants(places: np.ndarray, radii: np.ndarray, screening: np.ndar
     ``places`` (n, 3) and the Wigner-Seitz ``radii`` (n,) are in units of the first atom's radius. ``screening`` is
     alpha for s, p and d. Raises ``LinAlgError`` if some atoms are far too close.
     """
-    from scipy.linalg.lapack import sposv
-
     places, alpha, size = places.astype(np.float32), screening[MOMENTUM], 9 * len(places)
     bare = bare_constants((places - places[:, None]).reshape(-1, 3)).reshape(len(places), -1, 9, 9)
     scales = (radii[:, None] ** (MOMENTUM + 0.5)).astype(np.float32)
     matrix = -bare.swapaxes(1, 2).reshape(size, size)
     matrix[np.diag_indices(size)] = (1 / (alpha * scales**2)).ravel()
-    _, columns, failed = sposv(matrix.T, np.eye(size, 9, dtype=np.float32), overwrite_a=True)
+    _, columns, failed = scipy.linalg.lapack.sposv(matrix.T, np.eye(size, 9, dtype=np.float32), overwrite_a=True)
     if failed:
         raise np.linalg.LinAlgError("The structure constants cannot be screened.")
     blocks = columns.reshape(-1, 9, 9).swapaxes(1, 2) / (alpha[:, None] * alpha * scales[:, None])

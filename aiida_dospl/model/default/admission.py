@@ -15,7 +15,7 @@ from aiida_dospl.model.settings import Settings
 from aiida_dospl.model.targets import Targets
 from aiida_dospl.model.training import TrainingSet
 from aiida_dospl.spectrum import Spectrum
-from aiida_dospl.structures.formula import NON_METALS
+from aiida_dospl.structures.composition import NON_METALS
 from aiida_dospl.structures.system import System
 
 _LEAST_WINDOW, _WIDEST_BIN, _WIDEST_BROADENING = (-5.0, 1.0), 0.5, 1.0  # eV

@@ -8,17 +8,18 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 
 from aiida_dospl.core.hyperparameters import Hyperparameters
 from aiida_dospl.core.lmto.hamiltonian import D_ORBITALS
 from aiida_dospl.errors import InputError
-from aiida_dospl.model.default.metals import Metal
+from aiida_dospl.model.default.features import Metal
 from aiida_dospl.model.targets import Targets
 from aiida_dospl.model.training import TrainingSet
 from aiida_dospl.record import Record
 from aiida_dospl.spectrum import ORBITALS
 from aiida_dospl.structures.cell import Cell
-from aiida_dospl.structures.miller import Miller, format_miller
+from aiida_dospl.structures.lattices import Miller, format_miller
 from aiida_dospl.structures.system import System
 
 _LOG = logging.getLogger(__name__)
@@ -204,8 +205,6 @@ class AlloyTable:
 
     def interpolate(self, targets: Targets, channel: str) -> tuple[np.ndarray, np.ndarray]:
         """The curves, (m, 2, bins), and the variances, (m, Variances), of the selected atoms."""
-        from scipy.sparse import csr_array
-
         (corners, indices, weights), options = self._corners(targets), targets.options
         keys = [_key(targets.system, own) for own in corners]
         self.fill(
@@ -224,7 +223,9 @@ class AlloyTable:
             for key, own in zip(keys, corners, strict=True)
         ]
         curves = np.array([node.curves[surface, row, channels] for node, row in places]).sum(axis=1, dtype=float)
-        mixing = csr_array((weights.ravel(), indices.ravel(), np.arange(0, weights.size + 1, weights.shape[1])))
+        mixing = scipy.sparse.csr_array(
+            (weights.ravel(), indices.ravel(), np.arange(0, weights.size + 1, weights.shape[1]))
+        )
         variances = mixing @ np.array([node.variances[surface, row] for node, row in places])
         return (mixing @ curves.reshape(len(curves), -1)).reshape(-1, *curves.shape[1:]), variances
 

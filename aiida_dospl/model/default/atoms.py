@@ -5,14 +5,14 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import scipy
 
 from aiida_dospl.core.curves import labels_of, norms
 from aiida_dospl.core.lmto.hamiltonian import D_ORBITALS
 from aiida_dospl.model.default.bands import CHANNELS, BandModel, Grid, SiteCurves
 from aiida_dospl.model.default.error_bars import Variances
 from aiida_dospl.model.default.geometry import Geometry
-from aiida_dospl.model.default.regression import Regression
-from aiida_dospl.model.default.sites import Sites
+from aiida_dospl.model.default.regression import Regression, Sites
 from aiida_dospl.spectrum import ORBITALS
 from aiida_dospl.structures.adapters import VACUUM
 from aiida_dospl.structures.cell import Cell
@@ -104,9 +104,6 @@ def band_curves(model: BandModel, cell: Cell, grid: Grid, **options: bool) -> Si
     geometry, hyper = Geometry.of(cell, model.metals, model.hyper), model.hyper
     if len(geometry.cell) <= hyper.most_atoms:
         return model.site_curves(geometry, grid, **options)
-    from scipy.sparse import csr_array
-    from scipy.spatial import KDTree
-
     # In these units, a step of one changes a band centre by some 0.05 eV.
     kinds = 2 * cell.element_indices + cell.antiparallel
     features = np.c_[
@@ -125,11 +122,11 @@ def band_curves(model: BandModel, cell: Cell, grid: Grid, **options: bool) -> Si
         samples = np.r_[samples, atoms[is_inner]]
     labels = labels_of(features)
     firsts = features[np.unique(labels, return_index=True)[1]]
-    distances, nearest = KDTree(features[samples]).query(firsts, min(32, len(samples)))
+    distances, nearest = scipy.spatial.KDTree(features[samples]).query(firsts, min(32, len(samples)))
     weights = np.exp(distances[:, :1] ** 2 - distances**2)
     weights /= weights.sum(axis=1, keepdims=True)
     starts = np.arange(0, weights.size + 1, weights.shape[1])
-    blend = csr_array((weights.ravel(), nearest.ravel(), starts), (len(weights), len(samples)))
+    blend = scipy.sparse.csr_array((weights.ravel(), nearest.ravel(), starts), (len(weights), len(samples)))
 
     def blended(name: str) -> np.ndarray:
         values = np.concatenate([getattr(part, name)[part.sites[is_inner]] for part, is_inner in parts])

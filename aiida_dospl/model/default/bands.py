@@ -6,21 +6,32 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtr
+import scipy
 
 from aiida_dospl.core.curves import centres_of, labels_of, single
 from aiida_dospl.core.hyperparameters import METHOD_VERSION, Hyperparameters
 from aiida_dospl.core.lmto.chebyshev import ChebyshevSolver
 from aiida_dospl.core.lmto.exact import ExactSolver
-from aiida_dospl.core.lmto.hamiltonian import ENERGIES, STEP, Hamiltonian, Hopping, Solver, Spectra
-from aiida_dospl.core.lmto.parameters import EXCHANGE, PARAMETERS, POTENTIALS, PROJECTION, SPLITTING
+from aiida_dospl.core.lmto.hamiltonian import (
+    ENERGIES,
+    EXCHANGE,
+    PARAMETERS,
+    POTENTIALS,
+    PROJECTION,
+    SPLITTING,
+    STEP,
+    Hamiltonian,
+    Hopping,
+    Solver,
+    Spectra,
+)
 from aiida_dospl.core.lmto.selfconsistency import Stage, occupied, self_consistent
 from aiida_dospl.errors import InputError
 from aiida_dospl.model.default.error_bars import Difficulty
+from aiida_dospl.model.default.features import Metal
 from aiida_dospl.model.default.geometry import Geometry
-from aiida_dospl.model.default.metals import Metal
 from aiida_dospl.model.method import Bands
-from aiida_dospl.structures.formula import format_formula
+from aiida_dospl.structures.composition import format_formula
 
 _LEAST_MOMENT = 0.005  # Bohr magnetons per atom; below this, neither spin is the majority
 CHANNELS = "s", "p", "d", "total"
@@ -59,7 +70,7 @@ def _binning(low: float, high: float, bins: int, smearing: float) -> np.ndarray:
     width = np.sqrt(
         max(smearing**2 - STEP**2 / 6, (STEP / 2) ** 2)
     )  # The solver's grid has smeared the states a little.
-    shares = np.diff(ndtr((np.linspace(low, high, bins + 1) - ENERGIES[:, None]) / width), axis=1)
+    shares = np.diff(scipy.special.ndtr((np.linspace(low, high, bins + 1) - ENERGIES[:, None]) / width), axis=1)
     return single(shares * STEP * bins / (high - low))
 
 

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
 
 from aiida_dospl.core.curves import Descriptors, norms, smooth
@@ -88,15 +89,13 @@ def fit_variances(rows: Sequence[Mapping[str, float]], misses: np.ndarray) -> di
 
     Each miss is taken to be Gaussian, so the fit is least squares with weights from the last fit's variances.
     """
-    from scipy.optimize import nnls
-
     names = sorted({name for row in rows for name in row})
     design = np.array([[row.get(name, 0.0) for name in names] for row in rows])
     # No site is free of error, however well a few cells of its element happened to be predicted.
     least, expected = np.median(misses**2) / 2, np.full(len(rows), np.mean(misses**2))
     for _ in range(8):
         scaled = np.minimum(misses**2 / expected, 16) - least / expected  # cut at four sigma
-        variances = nnls(design / expected[:, None], scaled)[0]
+        variances = scipy.optimize.nnls(design / expected[:, None], scaled)[0]
         expected = design @ variances + least
     variances[names.index("constant")] += least
     return dict(zip(names, variances.tolist(), strict=True))

@@ -7,15 +7,14 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import scipy
 
 from aiida_dospl.core.hyperparameters import Hyperparameters
 from aiida_dospl.core.lmto.exact import mean_value_point
-from aiida_dospl.core.lmto.hamiltonian import Crystal
-from aiida_dospl.core.lmto.parameters import FIELDS
+from aiida_dospl.core.lmto.hamiltonian import FIELDS, Crystal
 from aiida_dospl.core.lmto.selfconsistency import Filling
 from aiida_dospl.core.lmto.structure_constants import crystal_field, screened_constants
-from aiida_dospl.model.default.features import Features, site_features
-from aiida_dospl.model.default.metals import Metal
+from aiida_dospl.model.default.features import Features, Metal, site_features
 from aiida_dospl.structures.bonds import BOND, Pairs, bond_weights
 from aiida_dospl.structures.cell import Cell
 
@@ -130,13 +129,13 @@ class Geometry:
 
     def _fields(self) -> np.ndarray:
         """(atoms, FIELDS, 9, 9): the shapes of the potential that each atom's neighbours make."""
-        from scipy.sparse import csr_array
-
         cell, bonds, pairs = self.cell, self.cell.bonds, self.cell.bonds.pairs
         by_element = {symbol: self.metals[symbol].traits(self.hyper)["valence"] for symbol in cell.counts}
         valences = np.array([by_element[symbol] for symbol in cell.symbols])
         strengths = bonds.weights * pairs.stretches(bonds.lengths) ** -self.hyper.field_power
-        plain = csr_array((strengths, (pairs.first, np.arange(len(strengths)))), (len(cell), len(strengths)))
+        plain = scipy.sparse.csr_array(
+            (strengths, (pairs.first, np.arange(len(strengths)))), (len(cell), len(strengths))
+        )
         by_valence, directions = (
             plain * (valences[pairs.second] - valences[pairs.first]),
             pairs.vectors / pairs.distances[:, None],

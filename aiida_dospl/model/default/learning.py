@@ -16,8 +16,7 @@ from aiida_dospl.model.default.admission import why_no_bands
 from aiida_dospl.model.default.band_fit import BandFit
 from aiida_dospl.model.default.bands import BandModel, method_attributes
 from aiida_dospl.model.default.error_bars import ErrorBars, Variances
-from aiida_dospl.model.default.regression import Regression
-from aiida_dospl.model.default.sites import Observations
+from aiida_dospl.model.default.regression import Observations, Regression
 from aiida_dospl.model.method import Bands, Basis
 from aiida_dospl.model.training import TrainingSet
 from aiida_dospl.record import Record

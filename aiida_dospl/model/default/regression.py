@@ -1,21 +1,249 @@
 """The site regression: a Gaussian process from a site's surroundings to its curve, or to what the band model misses."""
 
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 import numpy as np
+import scipy
 
-from aiida_dospl.core.curves import labels_of
-from aiida_dospl.core.drift import estimate_drift, shifted
+from aiida_dospl.core.curves import estimate_drift, group_means, labels_of, shifted
 from aiida_dospl.core.gaussian_process import GaussianProcess, tuned_amplitudes
-from aiida_dospl.model.default.sites import GEOMETRY, Observations, Sites, geometry_likeness, ideal_sites, kernel_terms
+from aiida_dospl.core.hyperparameters import Hyperparameters
+from aiida_dospl.model.default.alloys import ideal_cell, with_lattice
 from aiida_dospl.model.targets import Targets
+from aiida_dospl.model.training import TrainingSet
+from aiida_dospl.model.volume import own_radius
 from aiida_dospl.spectrum import Selection
-from aiida_dospl.structures.cell import EXPOSED
+from aiida_dospl.structures.bonds import FULL_WEIGHT
+from aiida_dospl.structures.cell import EXPOSED, Cell
+from aiida_dospl.structures.system import System
 
+GEOMETRY = "undercoordination", "second_undercoordination", "strain", "stacking"
+FINEST = 0.0213
+"""Sites whose features round to the same multiples of this are one; no simple fraction lies halfway between two."""
+_STACKING: dict[str | None, float] = {"bcc": 1, "hcp": -1}
+_NEW = -1.0
 _CHUNK, _SAMPLE = 1000, 300  # sites at once, and those that stand for a large selection in its variance
 _MANY, _NODES = 200, 2049  # So many compositions of a binary are interpolated between so many.
+
+
+@dataclass(frozen=True, eq=False)
+class Sites:
+    """Sites, a row each. The first three are (n, elements), and the others (n,).
+
+    :param element: one for the site's own; or the fractions, where a row stands for all sites of a random alloy.
+    :param neighbours: the composition of its first shell, and ``composition`` that of its cell.
+    :param undercoordination: the share of bonds that it lacks; the ``second_`` one is by generalised coordination.
+    :param strain: of its bonds, against the cell's.
+    :param stacking: 1 for bcc, -1 for hcp, and otherwise 0.
+    :param exposure: the cell's mean undercoordination, which is zero in bulk.
+    :param arrangement: a number that tells cells of one composition apart; zero for a perfect crystal or a formula.
+    :param noise: one over the number of different sites that the row is the mean of; zero in a perfect crystal.
+    """
+
+    element: np.ndarray
+    neighbours: np.ndarray
+    composition: np.ndarray
+    undercoordination: np.ndarray
+    second_undercoordination: np.ndarray
+    strain: np.ndarray
+    stacking: np.ndarray
+    exposure: np.ndarray
+    arrangement: np.ndarray
+    noise: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.element)
+
+    @classmethod
+    def of_cell(cls, cell: Cell, lattice: str | None, elements: Sequence[str]) -> "Sites":
+        """A row for each atom. An element that is not among ``elements`` counts in no column."""
+        element = (np.array(cell.symbols)[:, None] == np.array(elements)).astype(float)
+        lengths, missing = np.log(cell.bonds.lengths), cell.undercoordination
+        geometry = [missing, 1 - cell.generalised_coordination / FULL_WEIGHT, lengths - lengths.mean()]
+        is_perfect = len(cell.counts) == 1 and abs(np.array(geometry)).max() < FINEST
+        shared = [
+            _STACKING.get(lattice, 0),
+            missing.mean() * (cell.shape != "bulk"),
+            _NEW * (not is_perfect),
+            not is_perfect,
+        ]
+        composition = np.tile(element.mean(axis=0), (len(cell), 1))
+        return cls(
+            element, cell.neighbour_shares(elements), composition, *geometry, *np.outer(shared, np.ones(len(cell)))
+        )
+
+    def as_alloy(self, fractions: np.ndarray) -> "Sites":
+        """The same geometry in a random alloy of these ``fractions``, (elements,)."""
+        rows, zeros = np.tile(fractions, (len(self), 1)), np.zeros(len(self))
+        return replace(self, element=rows, neighbours=rows, composition=rows, arrangement=zeros, noise=zeros)
+
+    @property
+    def arrays(self) -> dict[str, np.ndarray]:
+        """Every field by name."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def columns(self, *names: str) -> np.ndarray:
+        """Some fields side by side, (n, columns)."""
+        return np.column_stack([getattr(self, name) for name in names])
+
+    def take(self, rows: np.ndarray | slice) -> "Sites":
+        """Some of the sites."""
+        return Sites(*(array[rows] for array in self.arrays.values()))
+
+    def merged(self, labels: np.ndarray) -> "Sites":
+        """The means of the rows that share each label."""
+        return Sites(*(group_means(labels, array) for array in self.arrays.values()))
+
+
+def geometry_likeness(a: Sites, b: Sites, hyper: Hyperparameters) -> np.ndarray:
+    """The factor of the kernel that the geometry gives, (a, b)."""
+    lengths = [hyper.kernel_lengths[name] for name in GEOMETRY]
+    return np.exp(-_squares(a.columns(*GEOMETRY) / lengths, b.columns(*GEOMETRY) / lengths) / 2)
+
+
+def kernel_terms(a: Sites, b: Sites, hyper: Hyperparameters, geometry: np.ndarray | None = None) -> list[np.ndarray]:
+    """The terms, each (a, b), that the amplitudes weigh; a site's own noise, the last but one, is zero here.
+
+    Four are smooth, two are rough in the composition, two belong to one cell alone, and the last is each element's
+    mean curve. ``geometry`` replaces :func:`geometry_likeness`, for rows that stand for several kinds of site.
+    """
+    lengths, element = hyper.kernel_lengths, a.element @ b.element.T
+    geometry = geometry_likeness(a, b, hyper) if geometry is None else geometry
+    # Under the root, since spectra change fastest near a pure metal, as the first solute atoms smear its peaks.
+    apart = _squares(*(np.sqrt(own.composition + lengths["dilute"]) / lengths["composition"] for own in (a, b)))
+    composition = _matern(apart) * geometry
+    apart += _squares(
+        *(own.columns("exposure", "stacking") / [lengths["exposure"], lengths["cell_stacking"]] for own in (a, b))
+    )
+    rough = np.exp(-np.sqrt(apart) / lengths["rough"])
+    own = np.exp(-np.sqrt(apart + (a.arrangement[:, None] - b.arrangement) ** 2) / lengths["own"])
+    near = element * _matern(_squares(a.neighbours, b.neighbours) / lengths["neighbours"] ** 2)
+    mean = element * np.where((a.exposure[:, None] > 0) == (b.exposure > 0), 1, 0.2)  # Bulk has a mean of its own.
+    smooth = [near * composition, element * composition, near * geometry, composition]
+    return [*smooth, rough, element * rough, own, element * own, 0 * own, mean]
+
+
+def _squares(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return scipy.spatial.distance.cdist(a, b, "sqeuclidean")
+
+
+def _matern(squares: np.ndarray) -> np.ndarray:
+    """The Matern kernel of order 3/2, from squared distances in length scales."""
+    distances = np.sqrt(3 * squares)
+    return (1 + distances) * np.exp(-distances)
+
+
+def ideal_sites(system: System, training: TrainingSet, hyper: Hyperparameters) -> tuple[Sites, np.ndarray]:
+    """The kinds of site in a formula's bulk or slab, and their shares. A slab is like those in training, if any."""
+    alike = [own.cell for own in training.systems if own.cell and system.shape == "slab" == own.shape
+             and own.facet == system.facet and own.lattice in (None, system.lattice)]  # fmt: skip
+    parts = [
+        Sites.of_cell(cell, system.lattice, training.elements)
+        for cell in alike or [ideal_cell(system, training, hyper)]
+    ]
+    sites, shares = joined(parts), np.concatenate([np.full(len(part), 1 / len(part) / len(parts)) for part in parts])
+    labels = labels_of(sites.columns(*GEOMETRY[:2]) / FINEST)
+    sites = replace(sites, exposure=np.full(len(sites), shares @ sites.exposure))
+    return sites.merged(labels), np.bincount(labels, shares)
+
+
+def joined(parts: Sequence[Sites]) -> Sites:
+    """Their rows, end to end."""
+    return Sites(*map(np.concatenate, zip(*(part.arrays.values() for part in parts), strict=True)))
+
+
+def _stretch(cell: Cell, hyper: Hyperparameters) -> float:
+    """The logarithm of its bond length over that of Vegard's law."""
+    radii = [own_radius(element, hyper.volumes) for element in cell.counts]
+    return float(np.log(cell.bonds.radius / np.average(radii, weights=list(cell.counts.values()))))
+
+
+class Observations:
+    """What a training set shows: a curve for each group of like sites in a run, or else one for its whole cell.
+
+    Each observation is a mean over some of the ``sites``, by the sparse matrix ``pool`` (observations, sites).
+    ``owners`` (observations,) is each one's run, and ``totals`` (runs, observations) gives the runs' whole curves.
+    """
+
+    def __init__(self, training: TrainingSet, hyper: Hyperparameters) -> None:
+        self.training, self.hyper = training, hyper
+        parts, shares, pools, self._labels = [], [], [], []
+        for spectrum, (sites, share, labels) in zip(training.spectra, self._groups(), strict=True):
+            is_resolved = labels is not None and spectrum.site_values is not None
+            parts.append(sites)
+            pools.append(np.eye(len(share)) if is_resolved else share[None])
+            shares.append(share if is_resolved else np.ones(1))
+            self._labels.append(labels if is_resolved else None)
+        # Each structure gets a number, and so do formulas that would otherwise have to share one curve.
+        twins = labels_of(
+            1e4 * np.array([part.columns("composition", "exposure", "stacking", "arrangement")[0] for part in parts])
+        )
+        for number, (part, copies) in enumerate(zip(parts, np.bincount(twins)[twins], strict=True), 1):
+            part.arrangement[:] = number * (part.arrangement[0] != 0 or copies > 1)
+        self.sites, self.pool = joined(parts), scipy.sparse.block_diag(pools, "csr")
+        self.owners = np.repeat(np.arange(len(parts)), [len(own) for own in shares])
+        self.totals = (self.owners == np.arange(len(parts))[:, None]) * np.concatenate(shares)
+
+    def _groups(self) -> list[tuple[Sites, np.ndarray, np.ndarray | None]]:
+        """Each run's groups of like sites, their shares, and for a structure each atom's group."""
+        training, ideal = self.training, {}
+        groups: list[tuple[Sites, np.ndarray, np.ndarray | None]] = []
+        atoms = [Sites.of_cell(s.cell, s.lattice, training.elements) if s.cell else None for s in training.systems]
+        features = [own and np.c_[100 * own.element, own.columns("neighbours", *GEOMETRY[:2])] for own in atoms]
+        for resolution in FINEST * 1.5 ** np.arange(14):
+            labels = [None if own is None else labels_of(own / resolution) for own in features]
+            if sum(own.max() + 1 for own in labels if own is not None) <= self.hyper.most_observations:
+                break
+        for row, (system, sites, own) in enumerate(zip(training.systems, atoms, labels, strict=True)):
+            if system.cell and sites and own is not None:
+                different = np.unique(np.c_[own, system.cell.signatures.round(4)], axis=0)[:, 0].astype(int)
+                merged = sites.merged(own)
+                groups.append(
+                    (replace(merged, noise=merged.noise / np.bincount(different)), np.bincount(own) / len(own), own)
+                )
+            else:
+                formula = with_lattice(system, training, self.hyper)
+                if (kind := (formula.shape, formula.facet, formula.lattice)) not in ideal:
+                    ideal[kind] = ideal_sites(formula, training, self.hyper)
+                groups.append((ideal[kind][0].as_alloy(training.fractions[row]), ideal[kind][1], None))
+        return groups
+
+    def gather(self, by_run: Sequence[np.ndarray]) -> np.ndarray:
+        """(observations, ...) from each run's curves, (atoms or 1, ...)."""
+        parts = [
+            rows.mean(axis=0)[None]
+            if own is None
+            else group_means(own, np.broadcast_to(rows, (len(own), *rows.shape[1:])))
+            for own, rows in zip(self._labels, by_run, strict=True)
+        ]
+        return np.concatenate(parts)
+
+    def covariance_terms(self) -> np.ndarray:
+        """(terms, observations, observations), with the sites' own noise."""
+        terms = kernel_terms(self.sites, self.sites, self.hyper)
+        terms[-2] = np.diag(self.sites.noise)
+        return np.array([self.pool @ (self.pool @ term).T for term in terms])
+
+    def volume_likeness(self, cell: Cell) -> float:
+        """The factor of the kernel for a ``cell`` that is stretched or squeezed further than any run is."""
+        stretch, (low, high) = _stretch(cell, self.hyper), self._stretches
+        beyond = max(low - stretch, stretch - high, 0)
+        if not all(system.cell for system in self.training.systems):  # whose volumes are only guessed
+            beyond += self.hyper.guessed_stretch
+        return float(np.exp(-((beyond / self.hyper.kernel_lengths["volume"]) ** 2) / 2))
+
+    @cached_property
+    def _stretches(self) -> tuple[float, float]:
+        own = [_stretch(system.cell, self.hyper) if system.cell else 0.0 for system in self.training.systems]
+        return min(own), max(own)
+
+    @cached_property
+    def folds(self) -> np.ndarray:
+        """(runs,): those of one composition are left out together, unless there are fewer than three."""
+        groups = labels_of(1e6 * self.training.fractions)
+        return groups if groups.max() > 1 else np.arange(len(groups))
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,7 +19,7 @@ from aiida_dospl.model.targets import Targets
 from aiida_dospl.model.training import MAX_VALUES
 from aiida_dospl.output import join_words
 from aiida_dospl.spectrum import Spectrum
-from aiida_dospl.structures.miller import LOW_INDEX, Miller, format_miller
+from aiida_dospl.structures.lattices import LOW_INDEX, Miller, format_miller
 from aiida_dospl.structures.system import System
 
 FEATURES = {"n_d": "the d occupation", "cn": "the coordination number", "f_mix": "the share of unlike bonds"}

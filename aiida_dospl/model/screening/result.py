@@ -14,9 +14,8 @@ from aiida_dospl.errors import InputError
 from aiida_dospl.model.settings import Names, PredictOptions
 from aiida_dospl.output import Result
 from aiida_dospl.record import Record
-from aiida_dospl.structures.composition import parse_fractions
-from aiida_dospl.structures.formula import element_symbol, format_formula
-from aiida_dospl.structures.miller import Miller, format_miller, parse_miller
+from aiida_dospl.structures.composition import element_symbol, format_formula, parse_fractions
+from aiida_dospl.structures.lattices import Miller, format_miller, parse_miller
 from aiida_dospl.structures.system import System, systems_from_record, systems_to_record
 
 FIGURES = (*UNITS, "sigma")

@@ -15,7 +15,7 @@ from aiida_dospl.errors import InputError
 from aiida_dospl.readers.checks import is_path
 from aiida_dospl.readers.disk import numbers
 from aiida_dospl.structures.cell import Cell
-from aiida_dospl.structures.formula import element_symbol
+from aiida_dospl.structures.composition import element_symbol
 
 D_ORBITALS = ("dz2", "dxz", "dyz", "dx2-y2", "dxy")  # in the order of projwfc.x
 RYDBERG = 13.605693123  # eV

@@ -35,7 +35,7 @@ from aiida_dospl.readers.tables import (
 from aiida_dospl.readers.vasp import doscar
 from aiida_dospl.readers.vasp.folder import VaspFolder
 from aiida_dospl.spectrum import CHANNELS, Dos, Spectrum
-from aiida_dospl.structures.formula import format_formula
+from aiida_dospl.structures.composition import format_formula
 
 _ELEMENT = f"(?P<element>{'|'.join(chemical_symbols[1:])})"
 _BY_ELEMENT = (

@@ -11,7 +11,7 @@ from aiida_dospl.errors import InputError
 from aiida_dospl.readers.checks import BAND_PATH, VASP_SHELLS, columns_of, refuse_path
 from aiida_dospl.readers.structure import input_rows
 from aiida_dospl.structures.cell import Cell
-from aiida_dospl.structures.formula import element_symbol
+from aiida_dospl.structures.composition import element_symbol
 
 D_ORBITALS = ("dxy", "dyz", "dz2", "dxz", "dx2-y2")  # in VASP's order
 _GGA = {"PE": "PBE", "RP": "RPBE", "PS": "PBEsol", "RE": "revPBE", "91": "PW91", "AM": "AM05", "CA": "LDA", "PZ": "LDA"}

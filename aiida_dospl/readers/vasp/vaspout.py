@@ -18,7 +18,7 @@ from aiida_dospl.readers.vasp import Tags, convergence_notes, mesh_for, vasp_cha
 from aiida_dospl.readers.vasp.folder import parse_log, potential_titles
 from aiida_dospl.spectrum import Dos
 from aiida_dospl.structures.cell import Cell
-from aiida_dospl.structures.formula import element_symbol
+from aiida_dospl.structures.composition import element_symbol
 
 _SIGNATURE = b"\x89HDF"
 _DOS = "results/electron_dos"

@@ -8,13 +8,11 @@ from aiida.engine import ExitCode, ProcessBuilder, ToContext, WorkChain, if_, wh
 
 from aiida_dospl.errors import InputError
 from aiida_dospl.model.picking import Effort, next_recipes
+from aiida_dospl.nodes import from_node
 from aiida_dospl.nodes.campaign import CampaignRun, Ledger, campaigns_labelled, cause_of_failure, error_of
-from aiida_dospl.nodes.convert import from_node
 from aiida_dospl.nodes.inputs import spectra_inputs
-from aiida_dospl.nodes.labels import assign_label, same_model
-from aiida_dospl.nodes.lookup import validation_of
-from aiida_dospl.workflows.campaign.plan import CampaignPlan
-from aiida_dospl.workflows.campaign.request import Request
+from aiida_dospl.nodes.lookup import assign_label, same_model, validation_of
+from aiida_dospl.workflows.campaign.plan import CampaignPlan, Request
 from aiida_dospl.workflows.train import TrainWorkChain, checked_runs
 
 _HOPELESS = 3  # This many failures before any success point to the set-up, not to a structure.

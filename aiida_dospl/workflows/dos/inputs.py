@@ -2,25 +2,115 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import groupby, product
 from typing import Any, ClassVar
 
 import numpy as np
 from aiida import orm
 from aiida.engine import ProcessBuilder
 
+from aiida_dospl.calculations.recording import step
 from aiida_dospl.errors import InputError
+from aiida_dospl.nodes import structure_node
 from aiida_dospl.structures.cell import Cell
+from aiida_dospl.structures.design import antiparallel_moments
 from aiida_dospl.structures.system import System
-from aiida_dospl.workflows.dos import geometry
 from aiida_dospl.workflows.dos.settings import DftSettings, check_code, count_ranks, job_options
 
+_LAYER_GAP = 0.25  # A; atoms closer in height share a layer
 MARGIN = 1.0  # eV by which the DOS reaches beyond the window, so that broadening finds data there
 _SEED_MOMENT = 0.2  # Bohr magnetons, for an element without one of its own; from zero a run cannot polarise
 _TETRAHEDRON_DIVISIONS = 4  # VASP needs four irreducible k-points, which a hexagonal 3 x 3 x 1 mesh lacks
 _OCCUPIED_WIDTH = 9.0  # eV from the bottom of a metal's sp band to its Fermi level
 _KINETIC = 3.81  # hbar^2 / 2m, in eV A^2
 _MAX_VOLUME = 45.0  # A^3 per atom; the rest is vacuum, which holds few states
+
+
+def kpoint_mesh(cell: Cell, spacing: float, at_least: int = 1) -> tuple[int, ...]:
+    """The fewest divisions that put k-points at most ``spacing`` (1/A, with 2 pi) apart; one across vacuum.
+
+    The mesh has the crystal's symmetry, without which VASP cannot reduce its tetrahedra. In a centred cell, such as
+    D0_22's or a (311) slab's, that can take equal divisions of unequal vectors.
+    """
+    divisions = np.maximum(np.ceil((2 * np.pi / cell.heights / spacing).round(3)), at_least)
+    least = tuple(np.where(cell.vacuum, 1, divisions).astype(int).tolist())
+    choices = [[1] if empty else range(count, max(least) + 1) for count, empty in zip(least, cell.vacuum, strict=True)]
+    if len(meshes := sorted(product(*choices), key=math.prod)) == 1:
+        return least
+    from pymatgen.symmetry.analyzer import SpacegroupAnalyzer
+
+    rotations = np.unique(SpacegroupAnalyzer(cell.to_structure(), 1e-3).get_symmetry_dataset().rotations, axis=0)
+    return next((mesh for mesh in meshes if not (rotations * mesh % np.c_[list(mesh)]).any()), least)
+
+
+def slab_heights(cell: Cell) -> np.ndarray:
+    """(atoms,), the fractional coordinate across the vacuum; continuous through a slab that crosses the cell's face."""
+    wrapped = cell.positions[:, cell.vacuum.argmax()] % 1
+    planes = np.sort(wrapped)
+    bottom = planes[(np.diff(planes, append=planes[0] + 1).argmax() + 1) % len(planes)]
+    return np.where(wrapped < bottom, wrapped + 1, wrapped)
+
+
+def slab_centre(cell: Cell) -> float:
+    """The fractional coordinate midway between the two surfaces; the middle of the vacuum is half a cell away."""
+    heights = slab_heights(cell)
+    return float((heights.min() + heights.max()) / 2 % 1)
+
+
+def bottom_layers(cell: Cell, fraction: float) -> list[bool]:
+    """For each atom of a slab, whether it is in the lowest ``fraction`` of the layers, rounded down."""
+    heights = slab_heights(cell) * cell.heights[cell.vacuum.argmax()]
+    ordered = np.sort(heights)
+    layers = ordered[np.diff(ordered, prepend=-np.inf) > _LAYER_GAP]
+    return (heights < layers[int(fraction * len(layers) + 1e-9)]).tolist()
+
+
+def standardized(structure: orm.StructureData, kinds: Collection[str] = ()) -> orm.StructureData:
+    """The same atoms, periodic, grouped by kind, and with a slab's vacuum along its normal; itself if it is so.
+
+    Only ``kinds`` stay apart from their element: ASE's tags, as on each layer of its slabs, become kinds too. Other
+    atoms whose moments are antiparallel get a kind such as Cr2.
+    VASP makes a species of every run of equal kinds, and corrects a dipole only along a lattice vector.
+    """
+    cell, given = Cell.of(structure), structure.get_site_kindnames()
+    sites = zip(given, cell.symbols, cell.antiparallel, strict=True)
+    names = [name if name in kinds and name != symbol else symbol + "2" * bool(down) for name, symbol, down in sites]
+    atoms = structure.get_ase()
+    atoms.pbc = True
+    with suppress(InputError, np.linalg.LinAlgError):  # An open direction keeps its own vacuum if it has enough.
+        cell = own if ((own := Cell.of(atoms)).vacuum == cell.vacuum).all() else cell
+    lattice, positions = cell.lattice.copy(), cell.positions.copy()
+    if cell.shape == "slab":
+        axis = cell.vacuum.argmax()
+        normal = np.linalg.inv(lattice)[:, axis]
+        lattice[axis], positions[:, axis] = normal / (normal @ normal), slab_heights(cell)
+    is_grouped = names == given and len(list(groupby(names))) == len(set(names))
+    if is_grouped and all(structure.pbc) and np.allclose(lattice, cell.lattice, rtol=0, atol=1e-4):
+        return structure
+    result = orm.StructureData(cell=lattice.tolist())
+    for index in np.argsort(names, kind="stable"):
+        result.append_atom(name=names[index], symbols=cell.symbols[index], position=positions[index] @ cell.lattice)
+    return result
+
+
+@step
+def standardize(structure: orm.StructureData, kinds: orm.List) -> orm.StructureData:
+    """Record :func:`standardized`, for a structure that it changes."""
+    return standardized(structure, kinds.get_list())
+
+
+def with_opposed_moments(structure: orm.StructureData) -> orm.StructureData:
+    """The same atoms, with the moments of Cr and Mn set against their neighbours'."""
+    return structure_node(replace(cell := Cell.of(structure), moments=antiparallel_moments(cell)))
+
+
+@step
+def oppose_moments(structure: orm.StructureData) -> orm.StructureData:
+    """Record :func:`with_opposed_moments`."""
+    return with_opposed_moments(structure)
 
 
 class InputSet(ABC):
@@ -37,13 +127,13 @@ class InputSet(ABC):
         self.options = job_options(self.code, ports["options"].get_dict())
         self.ranks = count_ranks(self.code.computer, self.options["resources"]) if self.options["withmpi"] else 1
         self.settings: Any = self.settings_class.of(ports["settings"].get_dict())
-        self.unrelaxed = geometry.standardized(ports["structure"], self.settings.moments)
+        self.unrelaxed = standardized(ports["structure"], self.settings.moments)
         self.miller = System.of(ports["structure"], ports["miller"].get_list() if "miller" in ports else None).miller
         self.structure = structure or self.unrelaxed
         self.cell = Cell.of(self.structure)
         self.is_bulk, self.is_slab = self.cell.shape == "bulk", self.cell.shape == "slab"
         self.axis = int(self.cell.vacuum.argmax())  # of a slab, the lattice vector that crosses the vacuum
-        self.fixed = geometry.bottom_layers(self.cell, self.settings.fixed_fraction) if self.is_slab else []
+        self.fixed = bottom_layers(self.cell, self.settings.fixed_fraction) if self.is_slab else []
         self.has_dipole = self.is_slab and self.settings.dipole
         # A particle has no Brillouin zone to cut into tetrahedra.
         self.has_tetrahedra = self.settings.smearing == "tetrahedron" and self.cell.shape != "particle"
@@ -94,7 +184,7 @@ class InputSet(ABC):
         name, other = ("slab_kpoints", "kpoints") if self.is_slab else ("kpoints", "slab_kpoints")
         if self.cell.shape == "particle" or not (settings.kpoints or settings.slab_kpoints):
             spacing = settings.kpoints_spacing if for_dos else settings.scf_kpoints_spacing
-            return geometry.kpoint_mesh(self.cell, spacing, _TETRAHEDRON_DIVISIONS if tetrahedra else 1)
+            return kpoint_mesh(self.cell, spacing, _TETRAHEDRON_DIVISIONS if tetrahedra else 1)
         if (given := getattr(settings, name)) is None:
             raise InputError(f"The DFT setting {other} does not apply to a {self.cell.shape} cell: give `{name}`.")
         if self.is_slab and given[2] != 1:

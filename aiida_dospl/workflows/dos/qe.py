@@ -14,9 +14,8 @@ from pydantic import AfterValidator, model_validator
 from aiida_dospl.calculations.recording import step
 from aiida_dospl.errors import InputError
 from aiida_dospl.readers.qe import BOHR, RYDBERG, qe_settings
-from aiida_dospl.workflows.dos.base import DosWorkChain
-from aiida_dospl.workflows.dos.geometry import slab_centre
-from aiida_dospl.workflows.dos.inputs import MARGIN, InputSet
+from aiida_dospl.workflows.dos import DosWorkChain
+from aiida_dospl.workflows.dos.inputs import MARGIN, InputSet, slab_centre
 from aiida_dospl.workflows.dos.settings import CREATE_CODE, DftSettings, Keywords, check_code, count_ranks
 
 _PW, _PROJWFC = "quantumespresso.pw", "quantumespresso.projwfc"

@@ -14,7 +14,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from aiida_dospl.errors import InputError
 from aiida_dospl.model.settings import Choices, suggestion
-from aiida_dospl.structures.formula import element_symbol
+from aiida_dospl.structures.composition import element_symbol
 
 PROTOCOLS = yaml.safe_load(files(__package__).joinpath("protocols.yaml").read_text())
 KEYWORDS = yaml.safe_load(files(__package__).joinpath("keywords.yaml").read_text())

@@ -19,10 +19,9 @@ from pydantic import AfterValidator, model_validator
 from aiida_dospl.calculations.recording import step
 from aiida_dospl.errors import InputError
 from aiida_dospl.readers.vasp import Tags, vasp_settings
-from aiida_dospl.structures.formula import element_symbol
-from aiida_dospl.workflows.dos.base import DosWorkChain, read_retrieved
-from aiida_dospl.workflows.dos.geometry import slab_centre
-from aiida_dospl.workflows.dos.inputs import MARGIN, InputSet
+from aiida_dospl.structures.composition import element_symbol
+from aiida_dospl.workflows.dos import DosWorkChain, read_retrieved
+from aiida_dospl.workflows.dos.inputs import MARGIN, InputSet, slab_centre
 from aiida_dospl.workflows.dos.settings import DftSettings, Keywords
 
 _GGA = {"PBE": "PE", "RPBE": "RP", "PBEsol": "PS"}

@@ -7,8 +7,8 @@ import numpy as np
 from aiida_dospl.core.hyperparameters import Hyperparameters
 from aiida_dospl.core.lmto.hamiltonian import ENERGIES, STEP, Hopping
 from aiida_dospl.model.default.bands import BandModel
+from aiida_dospl.model.default.features import Metal
 from aiida_dospl.model.default.geometry import Geometry
-from aiida_dospl.model.default.metals import Metal
 from aiida_dospl.structures.cell import Cell
 
 

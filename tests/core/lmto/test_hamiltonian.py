@@ -4,10 +4,18 @@ import numpy as np
 import pytest
 from ase.build import bulk, fcc111
 
-from aiida_dospl.core.lmto.derivatives import derivatives
-from aiida_dospl.core.lmto.exact import ExactSolver
-from aiida_dospl.core.lmto.hamiltonian import ENERGIES, STEP
-from aiida_dospl.core.lmto.parameters import DISTORTIONS, FIELD, HAMILTONIAN, HOPPING, PARAMETERS, SPIN_SLOPES, WIDTHS
+from aiida_dospl.core.lmto.exact import ExactSolver, derivatives
+from aiida_dospl.core.lmto.hamiltonian import (
+    DISTORTIONS,
+    ENERGIES,
+    FIELD,
+    HAMILTONIAN,
+    HOPPING,
+    PARAMETERS,
+    SPIN_SLOPES,
+    STEP,
+    WIDTHS,
+)
 from tests.core.lmto.crystals import distance, gaussians, geometry_of, textbook, whole_mesh, with_parameters
 
 

@@ -6,8 +6,7 @@ from ase.build import bulk, fcc100
 from scipy.special import ndtr
 
 from aiida_dospl.core.lmto.exact import ExactSolver
-from aiida_dospl.core.lmto.hamiltonian import ENERGIES, STEP
-from aiida_dospl.core.lmto.parameters import D_SHIFT, EXCHANGE, SHIFT, SPLITTING
+from aiida_dospl.core.lmto.hamiltonian import D_SHIFT, ENERGIES, EXCHANGE, SHIFT, SPLITTING, STEP
 from aiida_dospl.core.lmto.selfconsistency import Stage, following, self_consistent
 from tests.core.lmto.crystals import distance, gaussians, geometry_of, textbook
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import aiida_dospl as dospl
 from aiida_dospl import Dos, Spectrum, datasets
 from aiida_dospl.core.hyperparameters import Hyperparameters
-from aiida_dospl.model.default.sites import Sites, kernel_terms
+from aiida_dospl.model.default.regression import Sites, kernel_terms
 from aiida_dospl.structures.cell import Cell
 from tests.fixtures.spectra import ENERGIES, band, made_up
 from tests.model.default.cases import coverage

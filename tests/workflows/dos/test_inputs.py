@@ -8,7 +8,7 @@ from ase.build import bulk, fcc111
 from pymatgen.io.vasp import Incar, Kpoints
 
 from aiida_dospl import InputError
-from aiida_dospl.nodes.convert import structure_node
+from aiida_dospl.nodes import structure_node
 from aiida_dospl.structures.cell import Cell
 from aiida_dospl.workflows.dos import engine_for
 from aiida_dospl.workflows.dos.vasp import VaspDosWorkChain

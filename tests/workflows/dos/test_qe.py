@@ -14,8 +14,7 @@ from ase.io.espresso import read_espresso_in, read_fortran_namelist
 import aiida_dospl as dospl
 from aiida_dospl.calculations.adopt import adopt_inputs
 from aiida_dospl.nodes import from_node
-from aiida_dospl.workflows.dos import engine_for, qe
-from aiida_dospl.workflows.dos.base import calculations_of
+from aiida_dospl.workflows.dos import calculations_of, engine_for, qe
 from aiida_dospl.workflows.dos.qe import QeDosWorkChain
 from tests.fixtures.dft import QE_FAMILY, QE_TINY, setup_qe
 

@@ -10,7 +10,7 @@ from ase.io import read
 from pymatgen.io.vasp import Incar, Kpoints, Poscar
 
 from aiida_dospl.nodes import from_node
-from aiida_dospl.workflows.dos.base import calculations_of, error_line
+from aiida_dospl.workflows.dos import calculations_of, error_line
 from aiida_dospl.workflows.dos.vasp import VaspDosWorkChain
 from tests.fixtures.dft import LICENSED
 
