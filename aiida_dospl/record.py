@@ -47,6 +47,10 @@ class Record:
             raise InputError(f"{name} has format {version}, and this aiida-dospl reads up to {FORMAT}: upgrade it.")
         return cls(kind, attributes, dict(arrays))
 
+    def marked(self, **attributes: Any) -> "Record":
+        """This record with further attributes."""
+        return Record(self.kind, self.attributes | attributes, self.arrays)
+
     def including(self, **parts: "Record") -> "Record":
         """This record with others inside. The part named ``x`` becomes the attribute ``x`` and the arrays ``x__*``."""
         attributes = {name: {**part.attributes, "kind": part.kind} for name, part in parts.items()}

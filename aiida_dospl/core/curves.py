@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import scipy
@@ -92,9 +93,25 @@ def norms(curves: np.ndarray) -> np.ndarray:
     return np.sqrt(np.einsum("...rp,...rp->...", curves, curves)) + 1e-30
 
 
+def slices(count: int, size: int) -> list[slice]:
+    """``count`` rows, ``size`` at a time."""
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def mixing_matrix(indices: np.ndarray, weights: np.ndarray, count: int) -> Any:
+    """Sparse (m, count): each row mixes some of ``count`` things, with these ``indices`` and ``weights``, (m, k)."""
+    starts = np.arange(0, weights.size + 1, weights.shape[1], dtype=indices.dtype)
+    return scipy.sparse.csr_array((weights.ravel(), indices.ravel(), starts), (len(weights), count))
+
+
 def labels_of(features: np.ndarray) -> np.ndarray:
     """(n,): labels from zero without gaps, which are equal for rows of ``features`` (n, d) that round to the same."""
     return np.unique(np.rint(features) + 0.0, axis=0, return_inverse=True)[1]
+
+
+def first_of_each(labels: np.ndarray) -> np.ndarray:
+    """The index at which each of the ``labels`` first occurs."""
+    return np.unique(labels, return_index=True)[1]
 
 
 def group_means(labels: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -114,7 +131,7 @@ class Descriptors:
 
     edges: np.ndarray
     values: np.ndarray
-    limits: tuple[float, float]
+    limits: tuple[float, float] = (-np.inf, np.inf)
 
     @cached_property
     def _density(self) -> np.ndarray:

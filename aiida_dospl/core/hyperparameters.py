@@ -76,6 +76,8 @@ class Hyperparameters:
     """A further factor for a mesh through the mean-value point, which does more with its points."""
     sampling_error: float = 0.1
     """The relative error of a large, nearly ordered cell whose mesh is far too coarse for its sharp peaks."""
+    mesh_shortfalls: tuple[float, float] = (0.2, 0.7)
+    """The shares of the length that its mesh lacks, at which that error starts and at which it is reached."""
     exact_atoms: int = 600
     """Larger primitive cells go to the Chebyshev solver, which is the quicker from there."""
     least_period: float = 18.0
@@ -196,6 +198,15 @@ class Hyperparameters:
     """eV: how far each of a site's potentials may be from self-consistent in the fit; cross-validated."""
     count_noise: float = 0.008
     """Electrons per atom: the same for a cell's count."""
+    most_averaged_sites: int = 4
+    """A group's potential is taken to be as sure as a mean over at most so many sites, since they err alike."""
+    outlier_degrees: float = 6.0
+    """The degrees of freedom of Student's t for those errors, whose tails let an odd cell count for less."""
+    site_mixing: tuple[float, float, float] = (0.9, 0.7, 0.6)
+    """The share that is taken of a step between a group's sites; the share of the last step that must be undone to
+    count as an overshoot; and the factor on the first after one."""
+    splitting_stiffness: float = 0.01
+    """Holds the exchange splitting in left-out runs, since first order says nothing near the onset of magnetism."""
     most_groups: int = 8
     """A cell with more sites is fitted by element, spin and surface, as the cost grows with their square."""
     fit_window: tuple[float, float] = (-12.0, 6.0)
@@ -234,6 +245,8 @@ class Hyperparameters:
         strain=0.13, stacking=1.2, exposure=0.67, cell_stacking=3.3, dilute=0.05, volume=0.04,
     )  # fmt: skip
     """The change of each feature over which curves stay alike. ``dilute`` is added to a fraction under the root."""
+    bulk_surface_likeness: float = 0.2
+    """The correlation of an element's mean curve in bulk cells with that in slabs and particles."""
     guessed_stretch: float = 0.015
     """The share by which the bonds of a run without a structure may differ from those that its formula implies."""
     most_observations: int = 500
@@ -271,6 +284,8 @@ class Hyperparameters:
     """The parts of the training set that are left out in turn."""
     first_difficulty: dict[str, float] = _table(constant=0.005, compression=0.02, undercoordination=0.01)
     """eV^2 of error in a site's level, by its squared features, where no library has taught better."""
+    first_shared_error: float = 0.3
+    """The share of that which all sites of a cell have in common."""
     unknown_difficulty: float = 0.01
     """eV^2 more for an element that the prior lacks."""
     refit_share: float = 0.7

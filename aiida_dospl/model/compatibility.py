@@ -136,7 +136,7 @@ def _kpoints(spectra: Sequence[Spectrum]) -> Listing | None:
 
 def _splitting(dos: Spectrum) -> float:
     """The largest difference between the spins over their sum: of any site, as an antiferromagnet's cancel."""
-    rows = dos.channels.get("d", dos.values[None] if dos.site_values is None else dos.site_values)
+    rows = dos.channels.get("d", dos.all_channels[dos.channel])
     up, down = rows[:, 0], rows[:, 1]
     return float((abs(up - down).sum(axis=1) / (abs(up + down).sum(axis=1) + 1e-300)).max())
 

@@ -15,7 +15,7 @@ from aiida_dospl.model.training import TrainingSet
 from aiida_dospl.model.volume import ABSURD, Volumes
 from aiida_dospl.structures.adapters import LEAST_MOMENT
 from aiida_dospl.structures.composition import TOLERANCE, Hull
-from aiida_dospl.structures.lattices import LATTICES, Miller, format_miller
+from aiida_dospl.structures.lattices import LATTICES, Miller, format_miller, own_lattice
 from aiida_dospl.structures.system import System
 
 _CROWDED = 0.65  # of a structure's bond length: no two metal atoms are closer
@@ -59,8 +59,8 @@ class Domain:
 
     @cached_property
     def volumes(self) -> Volumes:
-        """The sizes of the training cells. A library's were strained on purpose, and say nothing."""
-        return Volumes([] if self.training.is_library else self.training.systems, self.hyper)
+        """The sizes of the training cells."""
+        return Volumes(self.training.user_systems, self.hyper)
 
     def place(self, targets: Targets) -> Targets:
         """Find the runs of the targets' shape and facet. A structure gets its volume, and a formula its shape."""
@@ -101,12 +101,8 @@ class Domain:
         if len(names) > 1:  # In a tie the commoner lattice wins, as it comes first.
             gaps = [self._gaps(targets, targets.members[[own == name for own in lattices]]) for name in names]
             nearest = np.round(gaps, 9).argmin(axis=0)
-        parts = []
-        for index in np.unique(nearest):
-            note = f"Assumed a random alloy on the {names[index]} lattice, that of the nearest training system."
-            system = replace(targets.system, lattice=names[index])
-            parts.append(replace(targets.take(nearest == index), system=system, notes=(*targets.notes, note)))
-        return parts
+        why = "that of the nearest training system"
+        return [targets.take(nearest == index).on_lattice(names[index], why) for index in np.unique(nearest)]
 
     def with_volume(self, targets: Targets) -> Targets:
         """Refuse a structure that can only be a mistake, such as one in the wrong unit."""
@@ -239,8 +235,6 @@ def _possible_lattices(system: System) -> set[str | None]:
     """A formula's lattice is that which all its metals have, or else any. A particle with none is twinned fcc."""
     if system.lattice or system.cell:
         return {system.lattice or ("fcc" if system.shape == "particle" else None)}
-    from aiida_dospl.structures.build import own_lattice
-
     own = {own_lattice(element) for element in system.fractions}
     return own if len(own) == 1 and None not in own else {*LATTICES, None}
 

@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from aiida_dospl.core.curves import single
+from aiida_dospl.core.pca import principal_components
 from aiida_dospl.errors import InputError
 from aiida_dospl.model.domain import Domain
 from aiida_dospl.model.settings import Settings
@@ -77,6 +79,14 @@ class Basis:
     components: np.ndarray
     coefficients: np.ndarray
     shares: np.ndarray
+
+    @staticmethod
+    def of_curves(curves: np.ndarray, count: int | None) -> "Basis":
+        """The first ``count`` components of ``curves`` (n, rows, points), or all of them."""
+        pca, shape = principal_components(curves.reshape(len(curves), -1), count), curves.shape[1:]
+        return Basis(
+            pca.mean.reshape(shape), single(pca.vectors.reshape(-1, *shape)), pca.coefficients, pca.shares[None]
+        )
 
     def curves(self, coefficients: np.ndarray) -> np.ndarray:
         """The curves, (m, rows, points), of m sets of coefficients."""

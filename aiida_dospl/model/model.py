@@ -118,9 +118,7 @@ class Model(Result):
         _LOG.warning("This model was made by an earlier version of the method, so it is fitted again from its runs.")
         prior = self.training.prior
         prior = None if prior and prior.attributes["name"] == PRETRAINED else prior
-        settings = Settings.of(
-            self.training.summary["settings"]
-        )  # A model of format 1 names no prior, and gets the default.
+        settings = Settings.of(self.training.summary["settings"])  # Format 1 names no prior, and gets the default.
         return Model(method_of(self.training.renewed(_prior_for(self.training.spectra, settings, prior))))
 
     @property
@@ -136,10 +134,7 @@ class Model(Result):
 
     def as_prior(self) -> Record:
         """What another fit needs to start from this model, with its ``name`` and ``fingerprint``."""
-        prior = self.method.as_prior()
-        return replace(
-            prior, attributes=prior.attributes | {"name": self.name, "fingerprint": self.training.fingerprint}
-        )
+        return self.method.as_prior().marked(name=self.name, fingerprint=self.training.fingerprint)
 
     @property
     def elements(self) -> list[str]:
@@ -199,12 +194,11 @@ class Model(Result):
 
     def admit(self, systems: Any, options: PredictOptions, elements: list[str] | None = None) -> list[Targets]:
         """:meth:`targets` for a list or an array of any length, whose columns may be other ``elements``."""
-        own = self.training.quantity.get("channel")
-        if options.channel not in (None, own) and not (own and self.method.channels):
+        if options.channel not in (None, self.training.channel) and not (self.training.is_dos and self.method.channels):
             raise InputError(f"This model has no other channel than that of its runs: leave out {options.channel}.")
         if options.limits:
             self.training.spectrum(0).descriptors(options.limits)  # refuses limits that these curves cannot have
-        usual = self.elements if is_amounts(systems) or not self.training.is_library else []
+        usual = self.elements if is_amounts(systems) else self.training.user_elements
         batches = read_targets(systems, elements or usual, self.method.elements, options)
         return [part for batch in batches for part in self.method.admit(batch)]
 
@@ -270,5 +264,4 @@ class Model(Result):
         return cls(method_of(training, bands=bands, basis=basis, regression=record.part("regression")))
 
     def __repr__(self) -> str:
-        elements = f"{len(self.elements)} metals" if self.training.is_library else "-".join(self.elements)
-        return f"<Model of {elements}: {self.settings.method} method, {len(self.training)} spectra>"
+        return f"<Model of {self.training.title}: {self.settings.method} method, {len(self.training)} spectra>"

@@ -14,7 +14,7 @@ import numpy as np
 
 from aiida_dospl.model.targets import Targets
 from aiida_dospl.model.training import TrainingSet
-from aiida_dospl.structures.composition import Hull
+from aiida_dospl.structures.composition import Hull, periodic_table
 from aiida_dospl.structures.lattices import Miller
 from aiida_dospl.structures.system import System, grouped
 
@@ -90,9 +90,7 @@ def bonding(systems: Sequence[System]) -> np.ndarray:
 @cache
 def d_filling(element: str) -> float:
     """The filled share of the free atom's outermost d shell: 0.8 for Ni, 1 for Cu, 0 for Al."""
-    from pymatgen.core import Element
-
-    shells = [(n, count) for n, orbital, count in Element(element).full_electronic_structure if orbital == "d"]
+    shells = [(n, count) for n, orbital, count in periodic_table(element).full_electronic_structure if orbital == "d"]
     return max(shells, default=(0, 0))[1] / 10
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from aiida_dospl.core.hyperparameters import Hyperparameters
 from aiida_dospl.errors import InputError
-from aiida_dospl.model.default.alloys import random_cell, usual_lattices
+from aiida_dospl.model.default.alloys import ideal_cell, usual_lattices
 from aiida_dospl.model.default.geometry import Geometry
 from aiida_dospl.model.default.regression import Sites, joined, kernel_terms
 from aiida_dospl.model.model import METHODS, pretrained
@@ -94,14 +94,13 @@ class _Uncertainty:
         key = system.shape, system.facet, system.lattice
         if not system.cell and key in self._ideal:
             return self._ideal[key].as_alloy(system.fractions_of(self.elements))
-        cell = system.cell or random_cell(replace(system, amounts={"Cu": 1}), 1.4, self.design.layers, _HYPER)
+        cell = system.cell or ideal_cell(system, self.design.layers, _HYPER)
         labels = np.unique(np.c_[cell.symbols, cell.is_surface], axis=0, return_inverse=True)[1]
-        sites = Sites.of_cell(cell, system.lattice, self.elements).merged(labels)
+        sites = Sites.of_cell(cell, system.lattice, self.elements).pooled(labels, cell)
         if not system.cell:
             self._ideal[key] = sites
             return self._sites(system, number)
-        different = np.bincount(np.unique(np.c_[labels, cell.signatures.round(4)], axis=0)[:, 0].astype(int))
-        return replace(sites, arrangement=number * sites.arrangement, noise=sites.noise / different)
+        return replace(sites, arrangement=number * sites.arrangement)
 
     def _explained(self, rows: np.ndarray, of: np.ndarray) -> np.ndarray:
         """(rows, of): a square root of the covariance that observing ``rows`` explains."""
@@ -193,16 +192,16 @@ def design_for(choices: Mapping[str, Any], settings: Settings, effort: Effort, s
     design = Design.of(choices, stored)
     if effort.slab_kpoints if design.millers else effort.kpoints:  # A fixed mesh suits cells of one size only.
         design = replace(design, primitive=False)
-    obstacles = {
+    hindrances = {
         "--steps spreads the compositions evenly": "steps" in choices,
         "a fixed k-point mesh or --full-cells needs cells of one size": not design.primitive,
         "this model cannot start from the pretrained one": not has_prior(design.elements, settings),
     }
-    obstacle = next(filter(obstacles.get, obstacles), None)
-    if obstacle and choices.get("scheme") == "cheapest":
-        raise InputError(f"The cheapest design does not apply, as {obstacle}: leave out --design.")
+    why_not = next(filter(hindrances.get, hindrances), None)
+    if why_not and choices.get("scheme") == "cheapest":
+        raise InputError(f"The cheapest design does not apply, as {why_not}: leave out --design.")
     is_sized = choices.keys() & {"atoms", "sites"}
-    usual = "paper" if obstacle or is_sized else (stored or {}).get("scheme", "cheapest")
+    usual = "paper" if why_not or is_sized else (stored or {}).get("scheme", "cheapest")
     return replace(design, scheme=choices.get("scheme", usual))
 
 

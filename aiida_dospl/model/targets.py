@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from aiida_dospl.core.curves import slices
 from aiida_dospl.errors import InputError
 from aiida_dospl.model.settings import PredictOptions
 from aiida_dospl.model.volume import Volume
@@ -52,9 +53,14 @@ class Targets:
         fractions = self.fractions @ (np.array(self.elements)[:, None] == elements)
         return self if elements == self.elements else replace(self, elements=elements, fractions=fractions)
 
+    def on_lattice(self, name: str, why: str) -> "Targets":
+        """These formulas with the lattice that is assumed for them, and a note that says ``why``."""
+        note = f"Assumed a random alloy on the {name} lattice, {why}."
+        return replace(self, system=replace(self.system, lattice=name), notes=(*self.notes, note))
+
     def chunks(self, size: int) -> Iterator["Targets"]:
         """At most ``size`` compositions at a time."""
-        return (self.take(slice(start, start + size)) for start in range(0, len(self), size))
+        return map(self.take, slices(len(self), size))
 
     def name(self, mask: np.ndarray) -> str:
         """The name of the first target for which ``mask`` (m,) is true."""
@@ -93,9 +99,7 @@ def read_targets(systems: Any, elements: list[str], others: list[str], options: 
         known = [System.of(system, options.miller, lattice=options.lattice) for system in given]
         elements = elements_of(known, elements, others)
         fractions = np.array([system.fractions_of(elements) for system in known])
-        groups = grouped(
-            known, lambda system: object() if system.cell else (system.shape, system.miller, system.lattice)
-        )
+        groups = grouped(known, lambda s: object() if s.cell else (s.shape, s.miller, s.lattice))
         batches = [(known[rows[0]], np.array(rows)) for rows in groups]
     return [
         Targets(system, elements, fractions[rows], rows, options, np.zeros(len(rows), dtype=bool))

@@ -41,6 +41,7 @@ class TrainingSet:
         self.settings = Settings.of({"prior": None} | attributes["settings"])  # Format 1 had no prior.
         self.elements: list[str] = attributes["elements"]
         self.quantity: dict[str, str] = attributes["quantity"]
+        self.channel = self.quantity.get("channel", "")
         self.origins: list[str] = attributes["origins"]
         self.fingerprint: str = attributes["fingerprint"]
         self.axis, self.values = record.arrays["axis"], record.arrays["values"]
@@ -125,12 +126,27 @@ class TrainingSet:
         """Whether its model needs no prior to answer for any alloy of many metals, as the pretrained one does."""
         has_sites = all(entry["sites"] for entry in self._record.attributes["spectra"])
         is_broad = len(self.elements) >= _LIBRARY_ELEMENTS and len(self) >= _LIBRARY_RUNS
-        return is_broad and has_sites and not self.prior and self.quantity.get("channel") == "d"
+        return is_broad and has_sites and not self.prior and self.channel == "d"
+
+    @property
+    def user_systems(self) -> list[System]:
+        """The runs that stand for what their user wants. A library's do not: they are thin, strained and coarse."""
+        return [] if self.is_library else self.systems
+
+    @property
+    def user_elements(self) -> list[str]:
+        """The elements of those."""
+        return [] if self.is_library else self.elements
+
+    @property
+    def title(self) -> str:
+        """Such as ``Cu-Ni``, or ``31 metals``."""
+        return "-".join(self.user_elements) or f"{len(self.elements)} metals"
 
     @property
     def is_dos(self) -> bool:
         """Whether the spectra have spins and a Fermi level."""
-        return "channel" in self.quantity
+        return bool(self.channel)
 
     @cached_property
     def dft_settings(self) -> dict[str, Any]:
@@ -146,9 +162,8 @@ class TrainingSet:
 
     def check_comparable(self, reference: Spectrum, waive: Iterable[str]) -> None:
         """Refuse a reference with other DFT settings than the runs. A library stands for no one's settings."""
-        check_compatible(
-            [] if self.is_library else [*self.spectra, reference], {*waive, *self.settings.waive, "channel"}
-        )
+        spectra = [*self.spectra, reference] if self.user_systems else []
+        check_compatible(spectra, {*waive, *self.settings.waive, "channel"})
 
     def subset(self, rows: list[int]) -> "TrainingSet":
         """Some of the spectra, with the same settings."""

@@ -11,11 +11,12 @@ import scipy
 
 from aiida_dospl.core.gaussian_process import GaussianProcess
 from aiida_dospl.core.hyperparameters import Hyperparameters
-from aiida_dospl.structures.composition import NON_METALS
+from aiida_dospl.structures.composition import NON_METALS, measured_volume
 from aiida_dospl.structures.system import System
 
 ABSURD = 0.15
 """A share of the bond length. It takes some 200 GPa one way, and tears the metal apart the other."""
+_UNKNOWN_VOLUME = 33.0  # A^3 per atom, of an element that nobody has measured
 
 
 class Volume(NamedTuple):
@@ -34,22 +35,16 @@ class Volume(NamedTuple):
 
 def own_radius(element: str, volumes: Mapping[str, float]) -> float:
     """A pure element's radius: from these ``volumes`` per atom, or else from its measured molar volume."""
-    if element not in volumes:
-        from pymatgen.core import Element
-
-        volumes = {element: float(Element(element).molar_volume or 20) * 1e24 / scipy.constants.Avogadro}
-    return float(np.cbrt(3 * volumes[element] / (4 * np.pi)))
+    volume = volumes.get(element) or measured_volume(element) or _UNKNOWN_VOLUME
+    return float(np.cbrt(3 * volume / (4 * np.pi)))
 
 
 class Volumes:
     """What the training ``systems`` that have structures imply for the sizes of others."""
 
     def __init__(self, systems: Sequence[System], hyper: Hyperparameters) -> None:
-        self.systems, self.hyper, self.spreads = (
-            [system for system in systems if system.cell],
-            hyper,
-            hyper.volume_spreads,
-        )
+        self.systems = [system for system in systems if system.cell]
+        self.hyper, self.spreads = hyper, hyper.volume_spreads
 
     def radius(self, system: System) -> tuple[float, float]:
         """The radius that a formula or structure should have, and its variance."""
@@ -60,24 +55,18 @@ class Volumes:
             np.array([own_radius(element, volumes) for element in elements])
             for volumes in (self.hyper.volumes, self.hyper.volumes | self.hyper.solute_volumes)
         )
-        hard = np.minimum(
-            2 * fractions @ (pure == shrunk), 1
-        )  # From half transition metals, the soft ones have shrunk.
+        hard = np.minimum(2 * fractions @ (pure == shrunk), 1)  # From half transition metals, the soft ones shrink.
         vegard = fractions @ pure + hard * (fractions @ (shrunk - pure))
         # The shortest bonds set the radius, so that of a non-metal can only be learned.
         unsure = np.where(np.isin(elements, list(NON_METALS)), 2.0, spreads["element"])
         missing = np.array([own.cell.undercoordination.mean() if own.cell else 0.0 for own in systems])
         missing[-1] = missing[-1] if system.cell or not self.systems else self._missing_like(system, missing[:-1])
-        bcc, apart = (
-            np.array([own.lattice == "bcc" for own in systems]),
-            np.linalg.norm(fractions[:, None] - fractions, axis=2),
-        )
+        bcc = np.array([own.lattice == "bcc" for own in systems])
+        apart = np.linalg.norm(fractions[:, None] - fractions, axis=2)
         covariance = fractions * unsure**2 @ fractions.T + spreads["mixing"] ** 2 * (1 + 2 * apart) * np.exp(-2 * apart)
         covariance += spreads["surface"] ** 2 * np.outer(missing, missing) * (1 + fractions @ fractions.T) / 2
         covariance += spreads["functional"] ** 2 + spreads["lattice"] ** 2 * np.outer(bcc, bcc)
-        covariance += np.diag(
-            [spreads["twinned" if _has_fivefold_axis(own) else "arrangement"] ** 2 for own in systems]
-        )
+        covariance += np.diag([spreads["twinned" if _has_fivefold_axis(s) else "arrangement"] ** 2 for s in systems])
         weights, explained = GaussianProcess(covariance[:-1, :-1]).predict(covariance[-1, :-1])
         radii = np.array([own.cell.bonds.radius for own in self.systems if own.cell])
         return float(vegard[-1] + weights @ (radii - vegard[:-1])), float(covariance[-1, -1] - explained)

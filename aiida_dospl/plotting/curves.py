@@ -183,7 +183,7 @@ def name_of(curve: Spectrum) -> str:
     """The user's label, or else the system; the atoms that the curve covers; and whether it is extrapolated."""
     label = curve.label
     if curve.prediction and ":" in label:  # as in MODEL:FILE:OPTION, or MODEL:FORMULA
-        said = curve.quantity.get("channel"), curve.selection.element, "surface"
+        said = curve.channel, curve.selection.element, "surface"
         parts = [part for part in label.split(":")[1:] if part not in said and not part.startswith("sites=")]
         label = "" if f":{curve.material}" in label else ":".join(parts)
     name = style.plain(label) if label else style.typeset(curve.material)
@@ -204,7 +204,7 @@ def method_of(curve: Spectrum) -> str:
 def _legend_names(curves: Sequence[Spectrum]) -> list[str]:
     """The curves' names. If two are equal, the methods, the predictions' labels, or else numbers tell them apart."""
     mixed = len({curve.prediction is None for curve in curves}) > 1
-    channels = [curve.quantity.get("channel", "") for curve in curves]
+    channels = [curve.channel for curve in curves]
     own = [style.joined(name_of(c), channels[i] if len(set(channels)) > 1 else "") for i, c in enumerate(curves)]
     for details in (
         ["predicted" if mixed and curve.prediction else "" for curve in curves],

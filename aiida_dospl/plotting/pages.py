@@ -13,10 +13,9 @@ from matplotlib.figure import Figure
 
 from aiida_dospl.model import Model, Predictions, Scan, Score, Screen, Validation
 from aiida_dospl.output import format_value, join_words
-from aiida_dospl.plotting import curves, diagnostics, pages
 from aiida_dospl.plotting.compositions import goal_of, has_map, plot_map, plot_model, plot_screen, plot_ternary
-from aiida_dospl.plotting.curves import method_of, plot_prediction, plot_spectra
-from aiida_dospl.plotting.diagnostics import plot_scan, plot_validation
+from aiida_dospl.plotting.curves import atoms_of, method_of, plot_parts, plot_prediction, plot_spectra
+from aiida_dospl.plotting.diagnostics import plot_components, plot_scan, plot_validation
 from aiida_dospl.plotting.sites import plot_histogram, plot_structure
 from aiida_dospl.plotting.style import SIGMA, heading, joined, to_bytes
 from aiida_dospl.spectrum import Dos, Spectrum
@@ -25,7 +24,7 @@ from aiida_dospl.structures.system import System
 
 Row = dict[str, Any]
 Table = Row | list[Row]  # values by their names, or rows whose keys head the columns
-Blocks = Iterator[str | pages.Table | tuple[Figure, str]]  # paragraphs, tables, and figures with their captions
+Blocks = Iterator[str | Table | tuple[Figure, str]]  # paragraphs, tables, and figures with their captions
 MOST_LISTED = 200  # training spectra; more are summarised
 MOST_SITES = 2500  # rows of a table of sites, which then take a megabyte
 _CODES = {"vasp": "VASP", "gpaw": "GPAW"} | dict.fromkeys(["qe", "quantum espresso"], "Quantum ESPRESSO")
@@ -40,7 +39,7 @@ def to_html(thing: Spectrum | Model | Predictions | Score | Validation | Scan | 
             title, table = f"{thing.value_name} of {thing.name}", of_spectrum(thing)
             figure = plot_prediction(thing) if thing.prediction else plot_spectra(thing)
         case Model():
-            title, figure, count = f"Model of {elements_of(thing)}", plot_model(thing), len(thing.training)
+            title, figure, count = f"Model of {thing.training.title}", plot_model(thing), len(thing.training)
             names = ", ".join(thing.training.spectrum(row).name if row < 10 else "…" for row in range(min(count, 11)))
             table = {"elements": thing.elements, "trained on": f"{count} spectra: {names}", **thing.settings.as_dict()}
         case Predictions():
@@ -57,11 +56,6 @@ def to_html(thing: Spectrum | Model | Predictions | Score | Validation | Scan | 
             title = f"{len(thing):,} candidates, by {thing.goal}"
             table, figure = [of_candidate(thing, row) for row in thing.best()], plot_screen(thing)
     return render("notebook.html", title=title, table=table, figure=figure, notes=getattr(thing, "notes", []))
-
-
-def elements_of(model: Model) -> str:
-    """Such as ``Cu-Ni``, or ``31 metals``."""
-    return f"{len(model.elements)} metals" if model.training.is_library else "-".join(model.elements)
 
 
 def has_sigma(result: Validation | Scan) -> bool:
@@ -191,9 +185,9 @@ def structure_report(dos: Dos, origin: Row, model: Model | None = None, validati
             (plot_histogram(dos), f"The {centre}s of the {atoms}."),
         ],
         "Curves": [
-            (curves.plot_parts(dos), "The mean curve of each element's atoms."),
-            *([] if is_bulk else [(curves.plot_parts(dos, "site"), "The mean curve of each kind of site.")]),
-            pages.of_spectrum(dos),
+            (plot_parts(dos), "The mean curve of each element's atoms."),
+            *([] if is_bulk else [(plot_parts(dos, "site"), "The mean curve of each kind of site.")]),
+            of_spectrum(dos),
         ],
         "Atoms": _site_tables(table, ["element", "kind"]),
         "Adsorption sites": not is_bulk and _site_tables(dos.adsorption_sites(), ["kind", "elements"]),
@@ -205,7 +199,7 @@ def structure_report(dos: Dos, origin: Row, model: Model | None = None, validati
 def _page(title: str, origin: Row, summary: Iterable[str], sections: Row, warnings: Row) -> str:
     if (model := origin["model"]) and model["superseded"]:
         warnings = {f"The model {model['label']} is superseded: a later one took its label.": True} | warnings
-    return pages.render(
+    return render(
         "report.html",
         title=f"{title} {origin['node']['label'] or origin['node']['uuid'][:8]}",
         summary=" ".join(summary),
@@ -239,7 +233,7 @@ def _summary(model: Model, errors: Row | None, screen: Screen | None) -> Iterato
         best = screen.row(0)
         value = number(best["value"], best["error"], screen.unit)
         yield f"Of {len(screen):,} candidates ranked by {goal_of(screen)}, {best['name']} is first, at {value}."
-    what = f"{model.training.spectrum(0).value_name} of {pages.elements_of(model)}"
+    what = f"{model.training.spectrum(0).value_name} of {model.training.title}"
     yield f"The model predicts the {what} from {len(model.training)} spectra ({model.method.title})."
     if screen:
         yield from _accuracy(model, errors, screen.system(0), screen.options.sites == "surface")
@@ -274,11 +268,11 @@ def _is_calibrated(model: Model) -> bool:
 
 def _candidates(screen: Screen) -> Blocks:
     yield plot_screen(screen), f"The candidates, ranked by {goal_of(screen)}. All figures are predictions."
-    yield [pages.of_candidate(screen, row) for row in screen.best()]
+    yield [of_candidate(screen, row) for row in screen.best()]
     yield joined(None if screen.errors is None else "Errors are one standard deviation.", *screen.notes, by=" ")
     if checks := screen.to_check():
         yield "DFT should check these next:" if "band_centre" in screen.figures else "Measure or compute these next:"
-        yield [pages.of_candidate(screen, row) for row in checks]
+        yield [of_candidate(screen, row) for row in checks]
 
 
 def _validation(validation: Validation | None, tests: Sequence[Score]) -> Blocks:
@@ -287,9 +281,9 @@ def _validation(validation: Validation | None, tests: Sequence[Score]) -> Blocks
         return
     ends = "End members cannot be interpolated from the others, and count apart."
     yield f"Each training spectrum was predicted by a model that never saw its composition. {ends}"
-    yield pages.of_validation(validation)
-    if pages.has_sigma(validation):
-        yield diagnostics.plot_validation(validation), "The left-out spectra, beside plain mixing of their neighbours."
+    yield of_validation(validation)
+    if has_sigma(validation):
+        yield plot_validation(validation), "The left-out spectra, beside plain mixing of their neighbours."
         if len(validation.summary["elements"]) == 3:
             yield plot_ternary(validation, tests), "The error at each training composition, in percent."
     if len(rows := validation.rows) > MOST_LISTED:
@@ -311,10 +305,10 @@ def _errors(figures: Row) -> Row:
 def _tests(tests: Sequence[Score]) -> Blocks:
     tests = sorted(tests, key=lambda test: test.figures["sigma"])
     yield "Predictions that were scored against spectra outside the training set, the worst first."
-    named = {test: joined(str(test.prediction.material), curves.atoms_of(test.prediction.selection)) for test in tests}
+    named = {test: joined(str(test.prediction.material), atoms_of(test.prediction.selection)) for test in tests}
     yield [{"reference": test.reference.name, "predicted for": named[test]} | _errors(test.figures) for test in tests]
     for test in tests[:4]:
-        yield curves.plot_prediction(test.prediction, test.reference), f"The prediction over {test.reference.name}."
+        yield plot_prediction(test.prediction, test.reference), f"The prediction over {test.reference.name}."
 
 
 def _training(model: Model, origin: Row) -> Blocks:
@@ -335,14 +329,14 @@ def _training(model: Model, origin: Row) -> Blocks:
     if model.training.is_library:
         yield plot_model(model), "The pairs of elements that the training cells hold."
     else:
-        yield curves.plot_spectra(model.training.spectra), "The training spectra, on the model's grid."
+        yield plot_spectra(model.training.spectra), "The training spectra, on the model's grid."
 
 
 def _model(model: Model) -> Blocks:
     yield model.settings.as_dict()
     if has_map(model):
         yield plot_map(model), "The prediction over the compositions."
-    yield diagnostics.plot_components(model), "The principal components, and their shares of the variance."
+    yield plot_components(model), "The principal components, and their shares of the variance."
 
 
 def _provenance(origin: Row) -> Blocks:
@@ -383,10 +377,10 @@ def _methods(model: Model, origin: Row, errors: Row | None, screen: Screen | Non
         "code": joined(_CODES.get(code, code), dft.get("code_version"), by=" "),
         "used": [phrase.format_map({"smearing": "a"} | dft) for name, phrase in phrases.items() if name in dft],
         "trace": origin,
-        "elements": pages.elements_of(model),
-        "grid": pages.grid(example),
+        "elements": model.training.title,
+        "grid": grid(example),
         "goal": screen and goal_of(screen),
         "limits": [f"{side} {x:.4g} {element}" for side, bound in bounds.items() for element, x in bound.items()],
     }
-    text = pages.render("methods.txt", model=model, example=example, errors=errors, screen=screen, **more)
+    text = render("methods.txt", model=model, example=example, errors=errors, screen=screen, **more)
     return " ".join(text.split())

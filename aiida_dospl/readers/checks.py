@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 
 from aiida_dospl.core.curves import area_below
 from aiida_dospl.errors import InputError
-from aiida_dospl.spectrum import WINDOW
 from aiida_dospl.spectrum.base import DECAYED
+from aiida_dospl.spectrum.dos import LEAST_MAJORITY, WINDOW
 from aiida_dospl.structures.composition import format_formula
 
 SHELL_SIZES = {"s": 1, "p": 3, "d": 5, "f": 7}
@@ -24,7 +24,6 @@ COARSE_STEP = 0.2
 GROUPS = {chemical_symbols[before + group]: group for before in (18, 36, 68) for group in range(3, 12)}
 _MISCOUNT = 1.2  # sound tetrahedron runs stray from their integral by up to 10%
 _FULL_D_BAND = 8.5  # states per atom: VASP's spheres hold 8.9 to 9.9 of the ten
-_LEAST_MOMENT = 0.005  # Bohr magnetons per atom; below this, neither spin is the majority
 _D_BOTTOM = -15.0  # eV, below the d band of any transition metal
 _IN_BAND, _NO_STATES = 0.5, 0.02  # states/eV/atom: ten states span at most 12 eV, and the tail above has 0.05 to 0.3
 # The most and the fewest states per atom in the default window. It may hold a semicore s or p shell too, and the
@@ -88,7 +87,7 @@ def majority_spin(energies: np.ndarray, curves: Mapping[str, np.ndarray]) -> int
     for channel in "d", "total", "f":
         if channel in curves:
             up, down = states_in(energies, np.nan_to_num(curves[channel]), (energies[0], 0.0))
-            if abs(up - down) > _LEAST_MOMENT:
+            if abs(up - down) > LEAST_MAJORITY:
                 return int(down > up)
     return 0
 

@@ -12,10 +12,9 @@ from aiida_dospl.errors import InputError
 from aiida_dospl.readers import checks
 from aiida_dospl.spectrum import ORBITALS, WINDOW, Dos, parse_channel
 from aiida_dospl.structures.cell import VACUUM, Cell
-from aiida_dospl.structures.composition import format_formula
+from aiida_dospl.structures.composition import format_formula, measured_volume, periodic_table
 from aiida_dospl.structures.system import System
 
-_CUBIC_ANGSTROM = 1.66054  # per atom, for one cm³ per mole
 _DENSE, _OPEN = 1.2, 1.35  # of the pure metals' volume; between the two, the shape stays unknown
 PER = ("atom", "cell")
 _SAME_FRACTION = 0.006  # a formula may be rounded to two decimals
@@ -44,13 +43,10 @@ class Box:
 
     def shape(self, fractions: Mapping[str, float]) -> str | None:
         """Bulk, slab or particle, by how much more room the atoms have than in their pure metals."""
-        from pymatgen.core import Element
-
-        metals = {Element(name): share for name, share in fractions.items() if Element(name).is_metal}
-        if sum(metals.values()) < 0.75 or any(metal.molar_volume is None for metal in metals):
+        metals = {name: share for name, share in fractions.items() if periodic_table(name).is_metal}
+        if sum(metals.values()) < 0.75 or not all(map(measured_volume, metals)):
             return None
-        dense = sum(share * float(metal.molar_volume) for metal, share in metals.items()) * _CUBIC_ANGSTROM
-        room = self.volume / dense
+        room = self.volume / sum(share * (measured_volume(metal) or 0) for metal, share in metals.items())
         if room < _DENSE:
             return "bulk"
         if room < _OPEN or self.lengths.max() * (1 - 1 / room) < VACUUM:

@@ -131,6 +131,7 @@ class Spectrum(Result):
     default_window: ClassVar[tuple[float, float] | None] = None
     default_points: ClassVar[int | None] = None
     """The grid that a model gets unless it is given one; None to follow the training spectra's own."""
+    channel = ""  # Only a DOS has one.
     _AXIS_PLURAL = "axis values"
 
     def __init__(
@@ -182,9 +183,9 @@ class Spectrum(Result):
         return cell.to_structure() if cell else format_formula(self.material.amounts, decimals=10)
 
     @property
-    def finest_values(self) -> np.ndarray:
-        """(atoms or 1, rows, points): each atom's curve if it has them, and otherwise the cell's."""
-        return self.values[None] if self.site_values is None else self.site_values
+    def all_channels(self) -> dict[str, np.ndarray]:
+        """Its own channel and any others, each (atoms or 1, rows, points): by atom where that is known."""
+        return {self.channel: self.values[None] if self.site_values is None else self.site_values, **self.channels}
 
     @property
     def miller(self) -> Miller | None:

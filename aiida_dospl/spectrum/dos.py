@@ -26,7 +26,8 @@ WINDOW = (-10.0, 5.0)
 """The default range of energies, in eV from the Fermi level."""
 SWAPPED = "The spins were swapped, so that the majority spin comes first."
 _DESCRIPTOR_BINS = 1500
-_MIN_MOMENT = 0.005  # Bohr magnetons; below this, neither spin is the majority
+LEAST_MAJORITY = 0.005
+"""Bohr magnetons per atom; below this moment, neither spin is the majority."""
 
 
 def parse_channel(text: str) -> str:
@@ -99,7 +100,7 @@ class Dos(Spectrum):
         """A reader may state the majority spin, as the moment of the s or p states alone can oppose the cell's."""
         up, down = area_below(self.axis, self.values, np.zeros(1))[:, 0]
         stated = self.settings.get("majority_spin")
-        is_reversed = down > up + _MIN_MOMENT if stated is None else stated
+        is_reversed = down > up + LEAST_MAJORITY if stated is None else stated
         if is_reversed:
             self._map_rows(lambda rows: np.ascontiguousarray(rows[..., ::-1, :]))
             self.notes.append(SWAPPED)
@@ -111,11 +112,6 @@ class Dos(Spectrum):
             if (rows := getattr(self, name)) is not None:
                 setattr(self, name, change(rows))
         self.channels = {name: change(rows) for name, rows in self.channels.items()}
-
-    @property
-    def all_channels(self) -> dict[str, np.ndarray]:
-        """Its own channel and the others, each (atoms or 1, 2, n)."""
-        return {self.channel: self.finest_values, **self.channels}
 
     def of_channel(self, channel: str) -> "Dos":
         """The same run in another of its channels; ``t2g`` and ``eg`` are summed from the d orbitals."""

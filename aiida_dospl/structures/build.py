@@ -16,16 +16,13 @@ from ase.neighborlist import neighbor_list
 
 from aiida_dospl.errors import InputError
 from aiida_dospl.output import PathLike, check_writable, writing
-from aiida_dospl.structures.lattices import LATTICES, format_miller
+from aiida_dospl.structures.composition import measured_volume, periodic_table
+from aiida_dospl.structures.lattices import CLOSE_PACKED, PRIMITIVE, format_miller, own_lattice
 from aiida_dospl.structures.system import System
 
 HEAVIEST = 96  # Curium.
-NOBLE_GASES = ("He", "Ne", "Ar", "Kr", "Xe")
 _SHELLS = 3  # of neighbours, in which a quasirandom cell is made like a random alloy
 _SHUFFLES, _ROUNDS, _SWAPS = 5000, 40, 100  # the search for one: arrangements tried, then rounds of so many swaps
-# Rows of the primitive cell in units of the conventional one, to which Miller indices refer.
-_PRIMITIVE = {"fcc": (1 - np.eye(3)) / 2, "bcc": 0.5 - np.eye(3), "hcp": np.eye(3)}
-_CLOSE_PACKED = {"fcc": (1, 1, 1), "bcc": (0, 1, 1), "hcp": (0, 0, 2)}
 
 
 def target_of(system: System) -> str:
@@ -138,24 +135,15 @@ ORDERINGS = {
 }
 
 
-def own_lattice(element: str) -> str | None:
-    """The metal's lattice at room temperature, or ``None`` if that is none of fcc, bcc and hcp (Mn, Ga, Sn)."""
-    symmetry = (reference_states[atomic_numbers[element]] or {}).get("symmetry")
-    return symmetry if symmetry in LATTICES and element not in NOBLE_GASES else None
-
-
 def atomic_volume(element: str, constant: float | None = None) -> float:
     """Å³ per atom of the pure metal: as measured, or with the lattice constant ``constant`` (Å) on its own lattice."""
     if own_lattice(element):
         crystal = _own_crystal(element, constant)
         return float(crystal.get_volume() / len(crystal))
-    from ase.units import mol
-    from pymatgen.core import Element
-
-    species = Element(element)
-    if not (species.is_metal or species.is_metalloid) or species.Z > HEAVIEST or element in ("At", "Fr"):
+    species, volume = periodic_table(element), measured_volume(element)
+    if not (volume and (species.is_metal or species.is_metalloid)) or species.Z > HEAVIEST or element in ("At", "Fr"):
         raise InputError(f"{element} is not a metal of known volume: give its structures as files.")
-    return float(species.molar_volume) * 1e24 / mol
+    return volume
 
 
 def vegard_volume(counts: Mapping[str, int], volumes: Mapping[str, float]) -> float:
@@ -227,12 +215,12 @@ def cut_slab(crystal: Atoms, parent: Atoms, lattice: str, miller: Sequence[int],
     close-packed planes, so that open surfaces, whose planes are closer, get more of them. It is cut where the planes
     are furthest apart, and ``vacuum`` Å separate it from its image.
     """
-    reciprocal = np.linalg.inv(np.linalg.solve(_PRIMITIVE[lattice], parent.cell[:]))
+    reciprocal = np.linalg.inv(np.linalg.solve(PRIMITIVE[lattice], parent.cell[:]))
     # The same plane, in the indices of the crystal's own cell.
     indices = np.rint(2 * crystal.cell[:] @ reciprocal @ miller).astype(int)
     indices //= np.gcd.reduce(indices)
     period = 1 / np.linalg.norm(np.linalg.solve(crystal.cell[:], indices))
-    thickness = layers / np.linalg.norm(reciprocal @ _CLOSE_PACKED[lattice])
+    thickness = layers / np.linalg.norm(reciprocal @ CLOSE_PACKED[lattice])
     repeats = max(1, int(thickness / period + 0.501))
     cuts = []
     for origin in crystal.positions:

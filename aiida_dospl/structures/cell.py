@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from math import gcd
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from ase.data import atomic_numbers
@@ -27,6 +28,7 @@ REACH = 1.81
 """How far an atom's surroundings reach, in bond lengths: between the third and fourth shell of fcc and of bcc."""
 _MIN_VOLUME, _MIN_HEIGHT, _MAX_LENGTH = 2.0, 0.2, 2000.0  # A^3 per atom, A, A
 _MAX_CELLS = 1e6  # further out, a position has too few digits left
+_BONDS: WeakValueDictionary[bytes, Bonds] = WeakValueDictionary()  # by geometry, for as long as any cell has them
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,8 +125,9 @@ class Cell:
 
     @cached_property
     def bonds(self) -> Bonds:
-        """Which atoms are bonded, and how strongly."""
-        return find_bonds(self.lattice, self.positions)
+        """Which atoms are bonded, and how strongly. Cells that differ only in their elements share these."""
+        key = self.lattice.tobytes() + self.positions.tobytes()
+        return _BONDS.get(key) or _BONDS.setdefault(key, find_bonds(self.lattice, self.positions))
 
     @property
     def lattice_name(self) -> str | None:
@@ -143,7 +146,7 @@ class Cell:
         """Each atom's coordination number, (atoms,): 12 inside fcc and hcp, and 8 inside bcc."""
         return np.bincount(self.bonds.whole.first, minlength=len(self))
 
-    @property
+    @cached_property
     def undercoordination(self) -> np.ndarray:
         """The share of its bond weights that each atom lacks, (atoms,): 0 inside a metal, and 0.25 on fcc (111)."""
         return 1 - self.bonds.sum() / FULL_WEIGHT
@@ -171,6 +174,11 @@ class Cell:
         moments = np.where(abs(self.moments) > LEAST_MOMENT, self.moments, 0)
         majority = moments.sum().round(6) or moments[(moments != 0).argmax()]
         return moments * majority < 0
+
+    @property
+    def species(self) -> np.ndarray:
+        """(atoms,): a number that atoms share if they are of one element and one spin direction."""
+        return 2 * self.element_indices + self.antiparallel
 
     @cached_property
     def surroundings(self) -> Pairs:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import scipy
 from ase.data import atomic_numbers, chemical_symbols
+from ase.units import mol
 
 from aiida_dospl.errors import InputError
 
@@ -33,6 +34,18 @@ def element_symbol(text: str, labelled: bool = False) -> str:
     if not atomic_numbers.get(symbol):
         raise InputError(f"{name[:20]!r} is not an element: give its symbol, such as Pt.")
     return symbol
+
+
+def periodic_table(element: str) -> Any:
+    """pymatgen's entry for an element. It is imported late, as few commands need it."""
+    from pymatgen.core import Element
+
+    return Element(element)
+
+
+def measured_volume(element: str) -> float | None:
+    """A^3 per atom of the pure element, if that is known."""
+    return (molar := periodic_table(element).molar_volume) and float(molar) * 1e24 / mol
 
 
 def parse_formula(text: str) -> dict[str, float]:

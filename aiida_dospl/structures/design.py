@@ -9,19 +9,11 @@ from typing import Any, Self
 import numpy as np
 
 from aiida_dospl.errors import InputError
-from aiida_dospl.structures.build import (
-    ORDERINGS,
-    Recipe,
-    atomic_volume,
-    cut_slab,
-    own_lattice,
-    primitive_cell,
-    target_of,
-    vegard_volume,
-)
+from aiida_dospl.structures import build
+from aiida_dospl.structures.build import ORDERINGS, Recipe, atomic_volume, target_of
 from aiida_dospl.structures.cell import Cell
 from aiida_dospl.structures.composition import element_symbol, format_formula, parse_formula
-from aiida_dospl.structures.lattices import LATTICES, canonical_miller, parse_miller
+from aiida_dospl.structures.lattices import LATTICES, canonical_miller, own_lattice, parse_miller
 from aiida_dospl.structures.system import System
 
 MAX_COMPOSITIONS = 1000
@@ -144,9 +136,9 @@ class Design:
             least = 2 if amounts.keys() <= set(ANTIFERROMAGNETS) else 1  # an atom for each spin
             for slab in self._surfaces(each):
                 if slab:
-                    parent = primitive_cell(each, 12.0)
+                    parent = build.primitive_cell(each, 12.0)
                     repeat = least if smallest else self.sites
-                    atoms = repeat * len(cut_slab(parent, parent, each, **slab))
+                    atoms = repeat * len(build.cut_slab(parent, parent, each, **slab))
                 else:
                     repeat, atoms = 1, max(basis, least) if smallest else self.atoms or 0
                 if atoms > MAX_CELL_ATOMS:
@@ -174,7 +166,7 @@ class Design:
 
     def _recipe(self, counts: Mapping[str, int], lattice: str, **details: Any) -> Recipe:
         volumes = {element: atomic_volume(element, self.constants.get(element)) for element in counts}
-        return Recipe(counts, lattice, vegard_volume(counts, volumes), **details)
+        return Recipe(counts, lattice, build.vegard_volume(counts, volumes), **details)
 
     def _lattices(self, amounts: Mapping[str, float], named: str | None) -> list[str]:
         """The lattice that was named; or else those of the alloy's metals; or else those of the design's others."""

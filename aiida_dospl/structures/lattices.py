@@ -12,10 +12,15 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
+from ase.data import atomic_numbers, reference_states
 
 from aiida_dospl.errors import InputError
+from aiida_dospl.structures.composition import NON_METALS
 
 LATTICES = ("fcc", "bcc", "hcp")
+PRIMITIVE = {"fcc": (1 - np.eye(3)) / 2, "bcc": 0.5 - np.eye(3), "hcp": np.eye(3)}
+"""The rows of each primitive cell, in units of the conventional one, to which Miller indices refer."""
+CLOSE_PACKED = {"fcc": (1, 1, 1), "bcc": (0, 1, 1), "hcp": (0, 0, 2)}
 _AXES = {
     "fcc": np.eye(3) / 2**0.5,
     "bcc": np.eye(3) * 0.549,  # so that its twelve nearest neighbours are one bond away in the mean
@@ -38,6 +43,18 @@ class Lattice(NamedTuple):
 
     name: str
     axes: np.ndarray
+
+
+def own_lattice(element: str) -> str | None:
+    """The metal's lattice at room temperature, or ``None`` if that is none of fcc, bcc and hcp (Mn, Ga, Sn)."""
+    symmetry = (reference_states[atomic_numbers[element]] or {}).get("symmetry")
+    return symmetry if symmetry in LATTICES and element not in NON_METALS else None
+
+
+def ideal_crystal(name: str, bond: float) -> tuple[np.ndarray, np.ndarray]:
+    """A lattice's primitive cell with this ``bond`` length in A: its vectors (3, 3), and its fractional positions."""
+    positions = [[0, 0, 0], [1 / 3, 2 / 3, 0.5]] if name == "hcp" else [[0.0, 0, 0]]
+    return bond * PRIMITIVE[name] @ (np.diag(_STEPS[name]) @ _AXES[name]), np.array(positions)
 
 
 def recognise_lattice(shells: np.ndarray, bond: float) -> Lattice | None:

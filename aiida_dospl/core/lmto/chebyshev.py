@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from aiida_dospl.core.curves import single
+from aiida_dospl.core.curves import first_of_each, single
 from aiida_dospl.core.lmto.hamiltonian import ENERGIES, STEP, Crystal, Hamiltonian, OneSpin, Spectra
 from aiida_dospl.core.lmto.structure_constants import MOMENTUM
 
@@ -49,12 +49,10 @@ class ChebyshevSolver:
         """One atom of each site is probed. The batches of colours are shared among the processor's cores."""
         crystal, generator = hamiltonian.crystal, np.random.default_rng(0)
         shuffled = generator.permutation(len(crystal))
-        probed = shuffled[np.unique(crystal.sites[shuffled], return_index=True)[1]]
+        probed = shuffled[first_of_each(crystal.sites[shuffled])]
         colours = _colouring(crystal, probed, self.colours)
-        signs, operators = (
-            generator.choice(single([-1, 1]), (len(probed), 9)),
-            _operators(hamiltonian, probed, orbitals),
-        )
+        signs = generator.choice(single([-1, 1]), (len(probed), 9))
+        operators = _operators(hamiltonian, probed, orbitals)
         points = list(product(*((0, 1) if periodic else (0,) for periodic in self.periodic)))
         count = min(math.ceil((colours.max() + 1) / _COLOURS_AT_ONCE / len(points)) * len(points), colours.max() + 1)
         values = np.zeros((hamiltonian.spins, *operators.shape[:2], len(ENERGIES)), np.float32)
@@ -156,9 +154,7 @@ class _Matrix:
     def series(self) -> np.ndarray:
         """(orders, ENERGIES): each moment's part of the mean spectrum around each point, with the last ones tapered."""
         edges = np.r_[-np.inf, ENERGIES[1:] - STEP / 2, ENERGIES[-1] + STEP / 2]
-        angles, order = (
-            np.arccos(np.clip((edges - self.centre) / self.half_width, -1, 1)),
-            np.arange(self.orders)[:, None],
-        )
+        angles = np.arccos(np.clip((edges - self.centre) / self.half_width, -1, 1))
+        order = np.arange(self.orders)[:, None]
         below = np.where(order, 2 * np.sin(order * angles) / np.maximum(order, 1), angles) / np.pi
         return single(-np.diff(below) / STEP * np.clip(5 * (1 - order / self.orders), 0, 1))

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import scipy
 
-from aiida_dospl.core.curves import single
+from aiida_dospl.core.curves import mixing_matrix, single, slices
 from aiida_dospl.core.lmto.hamiltonian import (
     CENTRES,
     D_CENTRE,
@@ -78,7 +78,7 @@ def chunks(mesh: np.ndarray, size: int) -> Iterator[np.ndarray]:
     """The rows of ``mesh``, ``size`` at a time. Those where the Hamiltonian is real, and twice as quick, come apart."""
     real = _is_real(mesh)
     for points in mesh[real], mesh[~real]:
-        yield from (points[start : start + size] for start in range(0, len(points), size))
+        yield from (points[rows] for rows in slices(len(points), size))
 
 
 def _is_real(mesh: np.ndarray) -> np.ndarray:
@@ -151,9 +151,7 @@ def onto_grid(energies: np.ndarray) -> Any:
     places = np.maximum(energies.reshape(-1, 1) - single(ENERGIES[0]), 0) / single(STEP)
     points = np.floor(places) + single([0, 1])
     shares = (1 - abs(places - points)) * (points < len(ENERGIES))
-    columns = np.minimum(points, len(ENERGIES) - 1).astype(np.int32).ravel()
-    rows = np.arange(0, shares.size + 1, 2, dtype=np.int32)
-    return scipy.sparse.csr_array((shares.ravel(), columns, rows), (len(places), len(ENERGIES)))
+    return mixing_matrix(np.minimum(points, len(ENERGIES) - 1).astype(np.int32), shares, len(ENERGIES))
 
 
 def derivatives(
@@ -187,7 +185,7 @@ def derivatives(
                 for own in members
             ]
             wanted, step = states_below(energies, top), max(_SLOPE_CHUNK // (matrices * size), 32)
-            for states in (slice(start, min(start + step, wanted)) for start in range(0, wanted, step)):
+            for states in slices(wanted, step):
                 mixing, shifting = _response(parts, energies, states, channels)
                 grid, weights = onto_grid(energies[:, states]), single(points[:, 3, None, None])
                 for change, table in zip((mixing, shifting), tables, strict=True):

@@ -38,7 +38,7 @@ from aiida_dospl.core.lmto.hamiltonian import (
 _LOG = logging.getLogger(__name__)
 _SLOW = 150  # atoms, from which progress is reported
 _COARSE = 4  # points of the energy grid that are merged to estimate susceptibilities
-_HISTORY = 5  # steps that Anderson mixing remembers
+_HISTORY, _CAUTION = 5, 0.01  # the steps that Anderson mixing remembers, and its ridge against nearly equal ones
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,14 +105,8 @@ def self_consistent(
         points: list[np.ndarray] = []
         steps: list[np.ndarray] = []
         for _ in range(stage.steps):
-            if len(hamiltonian.crystal) > _SLOW:
-                _LOG.info(
-                    "Levels of %d atoms: stage %d of %d, step %d",
-                    len(hamiltonian.crystal),
-                    number,
-                    len(stages),
-                    len(steps) + 1,
-                )
+            if (atoms := len(hamiltonian.crystal)) > _SLOW:
+                _LOG.info("Levels of %d atoms: stage %d of %d, step %d", atoms, number, len(stages), len(steps) + 1)
             spectra = stage.solver.spectra(hamiltonian, orbitals and stage is stages[-1])
             fermi_level, step = newton_step(hamiltonian, filling, spectra.values)
             hamiltonian = hamiltonian.moved(-fermi_level * np.eye(len(POTENTIALS))[SHIFT])
@@ -130,11 +124,9 @@ def self_consistent(
 
 def _mixed(points: np.ndarray, steps: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The step from the last point, by the mixture of earlier points that has the least step left."""
-    last, changes = (
-        (steps[-1] * weights).ravel(),
-        ((steps[:-1] - steps[-1]) * weights).reshape(len(steps) - 1, steps[0].size),
-    )
-    shares = np.linalg.solve(changes @ changes.T + 0.01 * (last @ last) * np.eye(len(changes)), -changes @ last)
+    last = (steps[-1] * weights).ravel()
+    changes = ((steps[:-1] - steps[-1]) * weights).reshape(len(steps) - 1, steps[0].size)
+    shares = np.linalg.solve(changes @ changes.T + _CAUTION * (last @ last) * np.eye(len(changes)), -changes @ last)
     mixed = steps[-1] + np.tensordot(shares, points[:-1] + steps[:-1] - points[-1] - steps[-1], 1)
     # A step against the force would lead to an unstable solution, such as iron without a moment.
     return mixed if (mixed * weights).ravel() @ last > 0 else steps[-1]
@@ -157,9 +149,11 @@ def newton_step(hamiltonian: Hamiltonian, filling: Filling, values: np.ndarray) 
     hyper, parameters, shares = hamiltonian.hyper, hamiltonian.parameters, filling.shares
     states = 2 * shares @ values[:, :, :3].sum(axis=2).mean(axis=0)
     wanted, shift = shares @ (filling.valences + parameters[:, EXCESS]), shares @ hamiltonian.potentials[:, SHIFT]
-    fermi_level = scipy.optimize.brentq(
-        lambda mu: shift - mu - hyper.cell_coulomb * (states @ occupied(hyper, mu) - wanted), -1e3, 1e3
-    )
+
+    def unbalanced(level: float) -> float:
+        return shift - level - hyper.cell_coulomb * (states @ occupied(hyper, level) - wanted)
+
+    fermi_level = scipy.optimize.brentq(unbalanced, -1e3, 1e3)
     occupations = values @ occupied(hyper, fermi_level).astype(np.float32)
     step = filling.potentials(parameters, occupations, hyper) - hamiltonian.potentials
     step[:, SHIFT] += fermi_level
@@ -170,9 +164,7 @@ def newton_step(hamiltonian: Hamiltonian, filling: Filling, values: np.ndarray) 
 
     def stiffness(flat: np.ndarray) -> np.ndarray:
         shift, d_shift, splitting = flat.reshape(3, -1)
-        sp, up, down = response.lost(
-            np.array([shift, shift + d_shift - splitting / 2, shift + d_shift + splitting / 2])
-        )
+        sp, up, down = response.lost(shift + np.array([0 * shift, d_shift - splitting / 2, d_shift + splitting / 2]))
         lost = sp + up + down
         charge = hyper.coulomb * lost + (hyper.cell_coulomb - hyper.coulomb) * (shares @ lost)
         return flat + np.r_[charge, d_coulomb * (up + down), stoner * (up - down)]

@@ -12,12 +12,14 @@ import numpy as np
 from aiida_dospl.core.curves import Descriptors
 from aiida_dospl.core.hyperparameters import METHOD_VERSION, Hyperparameters
 from aiida_dospl.errors import InputError
+from aiida_dospl.model.default import alloys
 from aiida_dospl.model.default.admission import Admission, why_no_bands
-from aiida_dospl.model.default.alloys import TABLED, AlloyTable, Node, by_elements, random_cell, shuffled, slab_layers
+from aiida_dospl.model.default.alloys import TABLED, AlloyTable, TableRow
 from aiida_dospl.model.default.atoms import AtomCurves
 from aiida_dospl.model.default.bands import CHANNELS, BandModel, Grid
 from aiida_dospl.model.default.error_bars import ErrorBars, Variances
 from aiida_dospl.model.default.learning import Learner
+from aiida_dospl.model.default.library import LibraryLearner
 from aiida_dospl.model.default.regression import RegressedAlloys, Regression
 from aiida_dospl.model.domain import Domain
 from aiida_dospl.model.method import Bands, Basis, Estimate, Method
@@ -56,8 +58,17 @@ class DefaultMethod(Method):
     # Learning
 
     @cached_property
+    def hyper(self) -> Hyperparameters:
+        """The constants that it was fitted with; before that, this version's."""
+        return Hyperparameters(**self.bands.attributes["hyperparameters"] if "bands" in vars(self) else {})
+
+    @cached_property
+    def _learner(self) -> Learner:
+        return (LibraryLearner if self.training.is_library else Learner)(self.training, self.hyper)
+
+    @cached_property
     def bands(self) -> Bands:
-        return Learner(self.training, Hyperparameters()).bands()
+        return self._learner.bands()
 
     @cached_property
     def basis(self) -> Basis:
@@ -67,16 +78,7 @@ class DefaultMethod(Method):
     def regression(self) -> Record:
         return self._learner.regression(self.bands, self.basis)
 
-    @cached_property
-    def _learner(self) -> Learner:
-        return Learner(self.training, self.hyper)
-
     # What was learned
-
-    @cached_property
-    def hyper(self) -> Hyperparameters:
-        """The constants that it was fitted with."""
-        return Hyperparameters(**self.bands.attributes["hyperparameters"])
 
     @cached_property
     def model(self) -> BandModel | None:
@@ -88,14 +90,16 @@ class DefaultMethod(Method):
         """The site regression."""
         arrays = self.regression.arrays
         curves = {name.removeprefix("curves_"): rows for name, rows in arrays.items() if name.startswith("curves_")}
-        return Regression(self._learner.seen, curves, arrays["amplitudes"], arrays.get("drift")) if curves else None
+        if not curves:
+            return None
+        return Regression(self._learner.observations, curves, arrays["amplitudes"], arrays.get("drift"))
 
     @cached_property
     def bars(self) -> ErrorBars:
         """The calibration of the error bars."""
-        own, modes = self.regression.attributes, self.regression.arrays["modes"]
+        fitted, modes = self.regression.attributes, self.regression.arrays["modes"]
         prior_misfit = self.bands.attributes.get("prior_misfit", 0.0)
-        return ErrorBars(own["scales"], own["factors"], modes, prior_misfit, self.training.edges, self.hyper)
+        return ErrorBars(fitted["scales"], fitted["factors"], modes, prior_misfit, self.training.edges, self.hyper)
 
     @property
     def elements(self) -> list[str]:
@@ -108,7 +112,7 @@ class DefaultMethod(Method):
     # Predicting
 
     def admit(self, targets: Targets) -> list[Targets]:
-        channel = targets.options.channel or self._learner.own_channel
+        channel = targets.options.channel or self.training.channel
         known = [*CHANNELS, *ORBITALS] if self.model else self._learner.channels
         if channel not in known:
             cure = "choose one of those" if self.model else "train on runs that have it, with their structures"
@@ -118,22 +122,26 @@ class DefaultMethod(Method):
         return batches
 
     def estimate(self, targets: Targets) -> Estimate:
-        system, own = targets.system, self._learner.own_channel
-        channel = targets.options.channel or own
-        if system.cell:
-            estimate = self._of_structure(targets, system.cell, channel)
-        elif self.model:
-            curves, variances = self._alloys.interpolate(targets, channel)
-            if self.residual and _shell(channel) == own and self._lies_among_random_runs(targets):
-                banded = curves if channel == own else self._alloys.interpolate(targets, own)[0]
-                regressed = self._regressed.predict(targets.over(self.training.elements), "")[0].clip(0)
-                curves = curves + self.hyper.regressed_share * (regressed - banded) * (curves + 1e-9) / (banded + 1e-9)
-            estimate = self._with_bars(targets, curves, Variances(*variances.T), channel)
+        channel = targets.options.channel or self.training.channel
+        if cell := targets.system.cell:
+            estimate = self._of_structure(targets, cell, channel)
         else:
-            curves, variance = self._regressed.predict(targets, "" if channel == own else channel)
-            estimate = self._with_bars(targets, curves.clip(0, out=curves), Variances.of(variance), channel)
-        facts = estimate.facts | {"rests_on_prior": targets.rests_on_prior}
-        return replace(estimate, notes=(*estimate.notes, *self._notes(targets, _shell(channel))), facts=facts)
+            estimate = self._with_bars(targets, *self._of_formulas(targets, channel), channel)
+        notes = (*estimate.notes, *self._notes(targets, _shell(channel)))
+        return replace(estimate, notes=notes, facts=estimate.facts | {"rests_on_prior": targets.rests_on_prior})
+
+    def _of_formulas(self, targets: Targets, channel: str) -> tuple[np.ndarray, Variances]:
+        """From the band model's table of random alloys, from the regression of whole spectra, or from both."""
+        trained = self.training.channel
+        if not self.model:
+            curves, variance = self._regressed.predict(targets, "" if channel == trained else channel)
+            return curves.clip(0, out=curves), Variances.of(variance)
+        curves, variances = self._alloys.interpolate(targets, channel)
+        if self.residual and _shell(channel) == trained and self._lies_among_random_runs(targets):
+            tabled = curves if channel == trained else self._alloys.interpolate(targets, trained)[0]
+            regressed = self._regressed.predict(targets.over(self.training.elements), "")[0].clip(0)
+            curves = curves + self.hyper.regressed_share * (regressed - tabled) * (curves + 1e-9) / (tabled + 1e-9)
+        return curves, Variances(*variances.T)
 
     def _lies_among_random_runs(self, targets: Targets) -> bool:
         """Whether the runs themselves are arrangements of these random alloys, between which regression does well."""
@@ -155,6 +163,7 @@ class DefaultMethod(Method):
             yield "These metals have no d band: ask for the total DOS (--channel total, channel='total')."
 
     def _of_structure(self, targets: Targets, cell: Cell, channel: str) -> Estimate:
+        """Every atom's curve, and their mean over the selected atoms. A training structure gets its run's own."""
         system, volume, notes = targets.system, targets.volume, []
         scale = self.domain.volumes.scale(system, volume) if targets.options.rescale else 1.0
         facts = {"volume_factor": scale**3, "volume_ratio": volume and volume.stretch**3}
@@ -163,21 +172,21 @@ class DefaultMethod(Method):
         elif volume and volume.is_off(Admission.STRAINED):
             notes.append(f"Predicted as given, with {volume}; --rescale scales it to that.")
         chosen, twin = targets.options.selection.atoms(system), self.twin(system)
-        known = _own_curves(twin, cell, _shell(channel), needs_sites=bool(self.model)) if twin else None
-        if twin and known is not None and channel not in ORBITALS:
-            curves, variances, each = known, Variances.of(np.zeros(1)), Variances.of(np.zeros(len(cell)))
+        computed = _twin_curves(twin, cell, _shell(channel), needs_sites=bool(self.model)) if twin else None
+        if twin and computed is not None and channel not in ORBITALS:
+            curves, of_mean, of_atoms = computed, Variances.of(np.zeros(1)), Variances.of(np.zeros(len(cell)))
             notes = [f"This is the training structure {twin.name}, and its own spectrum."]
             facts |= {"volume_factor": 1.0, "band_model": False}
         else:
-            knows_lattices = self.model or any(other.lattice for other in self.training.systems)
+            knows_lattices = self.model or any(run.lattice for run in self.training.systems)
             atoms = self._solved(cell, scale, system.lattice if knows_lattices else None, channel in ORBITALS)
-            curves = atoms.curves(channel) if known is None else known * atoms.share_of_d(channel)
-            variances, each = atoms.variances(chosen), atoms.atom_variances()
+            curves = atoms.curves(channel) if computed is None else computed * atoms.share_of_d(channel)
+            of_mean, of_atoms = atoms.variances(chosen), atoms.atom_variances()
             notes += atoms.bands.notes if atoms.bands else ()
             facts["band_model"] = bool(self.model)
-        estimate = self._with_bars(targets, curves[chosen].mean(axis=0, keepdims=True), variances, channel)
+        estimate = self._with_bars(targets, curves[chosen].mean(axis=0, keepdims=True), of_mean, channel)
         if self.model or self.domain.resolved:
-            bars = self._with_bars(targets, curves, each, channel).band_centre_std
+            bars = self._with_bars(targets, curves, of_atoms, channel).band_centre_std
             estimate = replace(estimate, site_values=curves, site_centre_std=bars)
         return replace(estimate, notes=tuple(notes), facts=facts)
 
@@ -206,12 +215,10 @@ class DefaultMethod(Method):
 
     def twin(self, system: System) -> Spectrum | None:
         """The training spectrum of this very structure at this volume, in any setting of its cell."""
-        training = self.training
-        if training.is_library:  # whose runs are not converged in k, as its predictions are
-            return None
-        for row in np.flatnonzero(abs(training.fractions - system.fractions_of(training.elements)).max(axis=1) < 1e-6):
-            if system.cell and (other := training.systems[row].cell) and other.same_structure(system.cell, _SAME):
-                return training.spectrum(int(row))
+        for row, run in enumerate(self.training.user_systems):
+            is_alike = run.composition == system.composition
+            if is_alike and run.cell and system.cell and run.cell.same_structure(system.cell, _SAME):
+                return self.training.spectrum(row)
         return None
 
     @cached_property
@@ -219,37 +226,38 @@ class DefaultMethod(Method):
         """The regression of whole spectra. With a band model it is not stored, as it is quick to fit."""
         if self.residual and not self.model:
             return RegressedAlloys(self.residual)
-        curves = {"": self._learner.spectra(self._learner.own_channel)}
-        return RegressedAlloys(Regression.fit(self._learner.seen, curves, is_residual=False))
+        curves = {"": self._learner.spectra(self.training.channel)}
+        return RegressedAlloys(Regression.fit(self._learner.observations, curves, is_residual=False))
 
     @cached_property
     def _alloys(self) -> AlloyTable:
         return AlloyTable(self._random_alloy, self.hyper)
 
-    def _random_alloy(self, system: System) -> Node:
+    def _random_alloy(self, system: System) -> TableRow:
         """The mean over some quasirandom cells of one composition."""
-        hyper, is_alloy = self.hyper, len(system.amounts) > 1
-        radius, layers = self.domain.volumes.radius(system)[0], slab_layers(self.training, hyper)
-        nodes = []
-        for seed in range(by_elements(hyper.alloy_arrangements, system)):
-            cell = random_cell(system, radius, layers, hyper, seed)
-            nodes.append(_node(self._atoms(cell, system.lattice, orbitals=True, quick=is_alloy), system))
-        curves, variances = (np.mean(own, axis=0) for own in zip(*nodes, strict=True))
-        variances[..., -2:] += np.square(hyper.formula_error) * is_alloy  # to the solver's two
-        return Node(curves, variances)
+        is_alloy, rows = len(system.amounts) > 1, []
+        for seed in range(alloys.by_elements(self.hyper.alloy_arrangements, system)):
+            atoms = self._atoms(self._random_cell(system, seed), system.lattice, orbitals=True, quick=is_alloy)
+            rows.append(_table_row(atoms, system))
+        curves, variances = (np.mean(arrays, axis=0) for arrays in zip(*rows, strict=True))
+        variances[..., -2:] += np.square(self.hyper.formula_error) * is_alloy  # to the solver's two
+        return TableRow(curves, variances)
+
+    def _random_cell(self, system: System, seed: int = 0) -> Cell:
+        radius, _ = self.domain.volumes.radius(system)
+        return alloys.random_cell(system, radius, alloys.slab_layers(self.training, self.hyper), self.hyper, seed)
 
     def random_slabs(self, system: System, surface_atoms: int) -> list[Cell]:
         if not (self.model or self.domain.resolved):
             raise InputError("This model cannot tell atoms apart: train on runs with structures and site projections.")
-        radius, layers = self.domain.volumes.radius(system)[0], slab_layers(self.training, self.hyper)
-        return shuffled(random_cell(system, radius, layers, self.hyper), system.fractions, surface_atoms)
+        return alloys.shuffled(self._random_cell(system), system.fractions, surface_atoms)
 
     def table_systems(self, batches: Sequence[Targets]) -> dict[str, System]:
         return self._alloys.needed(batches) if self.model else {}
 
     def table(self, systems: dict[str, System]) -> Record:
         table = self._alloys.to_record(systems) if self.model else super().table(systems)
-        return replace(table, attributes=table.attributes | {"fingerprint": self.training.fingerprint})
+        return table.marked(fingerprint=self.training.fingerprint)
 
     def use_table(self, table: Record) -> None:
         if table.attributes["fingerprint"] != self.training.fingerprint:
@@ -273,9 +281,8 @@ class DefaultMethod(Method):
             f"A self-consistent tight-binding LMTO model was fitted {start}to the training cells. A formula is "
             "predicted as the mean over quasirandom cells, interpolated in composition. "
         )
-        return bands + (
-            "The error bars come from left-out alloys." if not self.residual else f"What it misses was {regression}"
-        )
+        rest = f"What it misses was {regression}" if self.residual else "The error bars come from left-out alloys."
+        return bands + rest
 
 
 def _shell(channel: str) -> str:
@@ -283,22 +290,22 @@ def _shell(channel: str) -> str:
     return "d" if channel in ORBITALS else channel
 
 
-def _node(atoms: AtomCurves, system: System) -> Node:
+def _table_row(atoms: AtomCurves, system: System) -> TableRow:
     """The means over each element and over the whole alloy: of all atoms, and for a slab of the surface too."""
-    cell, curves, variances = atoms.cell, [], []
+    curves, variances = [], []
     by_atom = np.stack([atoms.curves(channel) for channel in TABLED], axis=1)
-    everywhere, symbols = np.ones(len(cell), bool), np.array(cell.symbols)
-    for region in [everywhere, cell.is_surface] if system.shape == "slab" else [everywhere]:
+    everywhere, symbols = np.ones(len(atoms.cell), bool), np.array(atoms.cell.symbols)
+    for region in [everywhere, atoms.cell.is_surface] if system.shape == "slab" else [everywhere]:
         groups = [np.flatnonzero(region & (symbols == element)) for element in system.amounts]
         means = np.array([by_atom[rows].mean(axis=0) for rows in groups])
         curves.append([*means, np.tensordot(system.fractions_of(list(system.amounts)), means, 1)])
         variances.append([np.ravel(atoms.variances(rows)) for rows in [*groups, np.flatnonzero(region)]])
-    return Node(np.array(curves), np.array(variances))
+    return TableRow(np.array(curves), np.array(variances))
 
 
-def _own_curves(twin: Spectrum, cell: Cell, channel: str, needs_sites: bool) -> np.ndarray | None:
+def _twin_curves(twin: Spectrum, cell: Cell, channel: str, needs_sites: bool) -> np.ndarray | None:
     """A run's site curves in the order of the atoms of another setting of its cell; None if it lacks them."""
-    rows = twin.finest_values if channel == twin.quantity.get("channel", "") else twin.channels.get(channel)
+    rows = twin.all_channels.get(channel)
     assert twin.material.cell
     if rows is None or (needs_sites and len(rows) < len(twin.material.cell)):
         return None

@@ -29,7 +29,7 @@ def why_no_bands(
     """Why the band model does not apply to these runs, if it does not."""
     assert settings.window and settings.points
     (low, high), systems = settings.window, [spectrum.material for spectrum in spectra]
-    if spectra[0].quantity.get("channel") not in CHANNELS:
+    if spectra[0].channel not in CHANNELS:
         return "it is made for the s, p, d and total DOS"
     if low > _LEAST_WINDOW[0] or high < _LEAST_WINDOW[1]:
         return "it needs a window from at most {:g} to at least {:g} eV".format(*_LEAST_WINDOW)
@@ -50,10 +50,8 @@ def _why_not(system: System) -> str | None:
         return "it needs a particle's structure" if system.shape == "particle" else None
     if system.shape == "bulk" and system.cell.undercoordination.mean() > _MOST_MISSING[0]:
         return "it is made for close-packed and bcc metals, not for open structures"
-    if system.cell.undercoordination.max() > _MOST_MISSING[1]:
-        return (
-            f"it needs three neighbours for each atom, and atom {system.cell.undercoordination.argmax() + 1} has fewer"
-        )
+    if (missing := system.cell.undercoordination).max() > _MOST_MISSING[1]:
+        return f"it needs three neighbours for each atom, and atom {missing.argmax() + 1} has fewer"
     return None
 
 
@@ -72,12 +70,13 @@ class Admission:
     def admit(self, targets: Targets) -> list[Targets]:
         """Without a prior, a model answers only for what is like its runs."""
         if self.model and (self.training.prior or self.training.is_library):
-            batches = self._with_prior(self.domain.with_volume(targets))
+            targets = self.domain.with_volume(targets)
+            batches = self._near_and_beyond(targets) if self.training.prior else [targets]
+            self._selected(replace(targets, system=batches[0].system))
+            batches = [part for batch in batches for part in self._by_usual_lattice(batch, self.model.hyper)]
         else:
-            batches = [
-                self._check_selection(own)
-                for own in self.domain.by_lattice(self._like_runs(self.domain.place(targets)))
-            ]
+            batches = self.domain.by_lattice(self._like_runs(self.domain.place(targets)))
+            batches = [self._check_selection(batch) for batch in batches]
         return [self._check_structure(batch) for batch in batches]
 
     def _like_runs(self, targets: Targets) -> Targets:
@@ -87,45 +86,32 @@ class Admission:
         runs = surfaces if targets.system.assumed_shape != "bulk" and len(surfaces) else targets.members
         return self.domain.check(targets, runs, everything)
 
-    def _with_prior(self, targets: Targets) -> list[Targets]:
-        """What a model without a prior would refuse rests on the prior, and a formula there gets its usual lattice."""
-        training, batches, beyond = self.training, [], np.ones(len(targets), dtype=bool)
-        if not training.is_library:
-            if len(self.domain.places.get("slab", ())) == len(self.domain.places) == 1:
-                targets = self.domain.with_shape(targets)
-            has_others = targets.fractions @ ~np.isin(targets.elements, training.elements) > 0
+    def _near_and_beyond(self, targets: Targets) -> list[Targets]:
+        """The targets that are like the runs, and apart those that a model without a prior would refuse."""
+        domain, elements = self.domain, self.training.elements
+        if len(domain.places.get("slab", ())) == len(domain.places) == 1:
+            targets = domain.with_shape(targets)
+        is_strained = targets.volume and targets.volume.is_off(2 * self.STRAINED) and not targets.options.rescale
+        is_near = targets.fractions @ ~np.isin(targets.elements, elements) == 0
+        is_near &= targets.system.assumed_shape in domain.places and not is_strained
+        batches = []
+        if is_near.any():
             options = targets.options.model_copy(update={"extrapolate": True, "lattice": None})
-            trial = replace(targets.take(~has_others).over(training.elements), options=options)
-            if len(trial) and trial.system.assumed_shape in self.domain.places:
-                trial = self._like_runs(self.domain.find_members(trial))
-                beyond[~has_others] = trial.extrapolated
-                near = replace(targets.take(~beyond), members=trial.members)
-                batches = [
-                    own.over(targets.elements)
-                    for own in self.domain.by_lattice(near.over(training.elements))
-                    if len(own)
-                ]
-        if targets.volume and targets.volume.is_off(2 * self.STRAINED) and not targets.options.rescale:
-            batches, beyond = [], np.ones(len(targets), dtype=bool)
-        if beyond.any():
-            notes = targets.notes + (() if training.is_library else (_ON_PRIOR,))
-            batches.append(replace(targets.take(beyond), notes=notes, rests_on_prior=not training.is_library))
-        self._selected(targets)
-        return [part for batch in batches for part in self._by_usual_lattice(batch)]
+            trial = self._like_runs(domain.find_members(replace(targets.take(is_near).over(elements), options=options)))
+            is_near[is_near.copy()] = ~trial.extrapolated
+            near = replace(targets.take(is_near).over(elements), members=trial.members)
+            batches = [batch.over(targets.elements) for batch in domain.by_lattice(near) if len(batch)]
+        if not is_near.all():
+            batches.append(replace(targets.take(~is_near), notes=(*targets.notes, _ON_PRIOR), rests_on_prior=True))
+        return batches
 
-    def _by_usual_lattice(self, targets: Targets) -> list[Targets]:
-        system, parts = targets.system, []
-        if system.cell or system.lattice or not self.model:
+    def _by_usual_lattice(self, targets: Targets, hyper: Hyperparameters) -> list[Targets]:
+        """Formulas that have no lattice yet get their most likely one."""
+        if targets.system.cell or targets.system.lattice:
             return [targets]
-        lattices = usual_lattices(targets.elements, targets.fractions, system, self.model.hyper)
-        for name in np.unique(lattices).tolist():
-            note = f"Assumed a random alloy on the {name} lattice, by that of its metals; --lattice sets another."
-            parts.append(
-                replace(
-                    targets.take(lattices == name), system=replace(system, lattice=name), notes=(*targets.notes, note)
-                )
-            )
-        return parts
+        lattices = usual_lattices(targets.elements, targets.fractions, targets.system, hyper)
+        why = "by that of its metals; --lattice sets another"
+        return [targets.take(lattices == name).on_lattice(name, why) for name in np.unique(lattices).tolist()]
 
     def _check_structure(self, targets: Targets) -> Targets:
         system = targets.system
@@ -150,11 +136,8 @@ class Admission:
         """Without a prior, only runs with site spectra can tell atoms apart."""
         element, sites, system = targets.options.element, targets.options.sites, self._selected(targets)
         known = [other for other in self.domain.resolved if sites != "surface" or other.shape != "bulk"]
-        missing = [
-            name
-            for name in ([element] if element else system.fractions)
-            if not any(name in own.fractions for own in known)
-        ]
+        resolved = {name for run in known for name in run.fractions}
+        missing = [name for name in ([element] if element else system.fractions) if name not in resolved]
         if not missing or (sites == "all" and (not element or len(system.fractions) == 1)):
             return targets
         kind = "slab or particle" if sites == "surface" else "structure"

@@ -2,14 +2,14 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-import scipy
 
+from aiida_dospl.core.curves import mixing_matrix
 from aiida_dospl.core.hyperparameters import Hyperparameters
 from aiida_dospl.core.lmto.hamiltonian import D_ORBITALS
 from aiida_dospl.errors import InputError
@@ -18,15 +18,22 @@ from aiida_dospl.model.targets import Targets
 from aiida_dospl.model.training import TrainingSet
 from aiida_dospl.record import Record
 from aiida_dospl.spectrum import ORBITALS
+from aiida_dospl.structures.bonds import BOND
 from aiida_dospl.structures.cell import Cell
-from aiida_dospl.structures.lattices import Miller, format_miller
+from aiida_dospl.structures.lattices import (
+    CLOSE_PACKED,
+    Miller,
+    canonical_miller,
+    format_miller,
+    ideal_crystal,
+    own_lattice,
+)
 from aiida_dospl.structures.system import System
 
 _LOG = logging.getLogger(__name__)
 TABLED = "s", "p", "d", "total", *D_ORBITALS
-MAX_NODES = 4000
+MAX_ROWS = 4000
 """The most compositions that one request may need in the table: all of seven elements, or about half an hour."""
-_CLOSE_PACKED = {"fcc": (1, 1, 1), "bcc": (1, 1, 0), "hcp": (0, 0, 1)}
 _PLANE_HEIGHT, _VACUUM = 1.48, 12.0  # between close-packed planes in Wigner-Seitz radii; A
 _VOLUME = 12.0  # A^3 per atom, at which cells are built
 
@@ -37,18 +44,16 @@ def usual_lattices(elements: Sequence[str], fractions: np.ndarray, like: System,
     It is bcc by the valence electrons per atom (Guo et al., J. Appl. Phys. 109, 103505, 2011), and in steels. An alloy
     of hcp metals is hcp, but for a surface other than (0001), since users mean cubic indices by (111) or (100).
     """
-    from aiida_dospl.structures.build import own_lattice
-
-    own, names = np.array([own_lattice(element) for element in elements]), np.array(elements)
-    metals, rule = [Metal.named(element, hyper) for element in elements], hyper.lattice_rule
+    native, rule = np.array([own_lattice(element) for element in elements]), hyper.lattice_rule
+    metals = [Metal.named(element, hyper) for element in elements]
     with_d_band = fractions @ np.array([metal.has_d_band for metal in metals]) > rule["transition_metals"]
     is_early = with_d_band & (fractions @ np.array([metal.valence for metal in metals]) <= rule["valence"])
-    is_ferritic = fractions @ ((own == "bcc") | (names == "Co")) > rule["ferritic"]
-    is_bcc = is_early | (is_ferritic & (fractions @ (own == "bcc") >= 1 - rule["ferritic"]))
+    is_ferritic = fractions @ ((native == "bcc") | (np.array(elements) == "Co")) > rule["ferritic"]
+    is_bcc = is_early | (is_ferritic & (fractions @ (native == "bcc") >= 1 - rule["ferritic"]))
     may_be_hcp = like.shape != "slab" or like.miller in (None, (0, 0, 1))
-    is_hcp = may_be_hcp & (fractions @ (own == "hcp") >= rule["hcp"] - 1e-9)
+    is_hcp = may_be_hcp & (fractions @ (native == "hcp") >= rule["hcp"] - 1e-9)
     lattices = np.where(is_hcp, "hcp", np.where(is_bcc, "bcc", "fcc"))
-    pure = own[fractions.argmax(axis=-1)]
+    pure = native[fractions.argmax(axis=-1)]
     return np.where((fractions.max(axis=-1) > 1 - 1e-9) & np.isin(pure, ["bcc", "fcc"]), pure, lattices)
 
 
@@ -66,17 +71,18 @@ def with_lattice(system: System, training: TrainingSet, hyper: Hyperparameters) 
 
 
 def slab_layers(training: TrainingSet, hyper: Hyperparameters) -> int:
-    """The thickness of the training slabs in close-packed planes. A library's are thinner than users' would be."""
-    slabs = [] if training.is_library else [own.cell for own in training.systems if own.cell and own.shape == "slab"]
-    filled = [
-        4 / 3 * np.pi * len(cell) * cell.bonds.radius**2 * cell.heights[cell.vacuum][0] / cell.volume for cell in slabs
-    ]
+    """The thickness of the training slabs in close-packed planes."""
+    slabs = [run.cell for run in training.user_systems if run.cell and run.shape == "slab"]
+    filled = [4 / 3 * np.pi * len(c) * c.bonds.radius**2 * c.heights[c.vacuum][0] / c.volume for c in slabs]  # in radii
     return max(round(float(np.median(filled)) / _PLANE_HEIGHT), 1) if slabs else hyper.slab_layers
 
 
-def ideal_cell(system: System, training: TrainingSet, hyper: Hyperparameters) -> Cell:
+def ideal_cell(system: System, layers: int, hyper: Hyperparameters) -> Cell:
     """The smallest cell of a formula's lattice and surface, filled with one metal."""
-    return random_cell(replace(system, amounts={"Cu": 1}), hyper.typical_radius, slab_layers(training, hyper), hyper)
+    if system.shape == "slab":
+        return random_cell(replace(system, amounts={"Cu": 1}), hyper.typical_radius, layers, hyper)
+    vectors, positions = ideal_crystal(system.lattice or "fcc", BOND * hyper.typical_radius)
+    return Cell(vectors, positions, ("Cu",) * len(positions))
 
 
 def random_cell(system: System, radius: float, layers: int, hyper: Hyperparameters, seed: int = 0) -> Cell:
@@ -85,16 +91,16 @@ def random_cell(system: System, radius: float, layers: int, hyper: Hyperparamete
     A slab has so many ``layers``. Each ``seed`` gives another arrangement, and in bulk another shape. An element
     whose amount is zero gets a lone atom; in a slab, one at the surface and one inside.
     """
-    lattice, ranked = system.lattice or "fcc", sorted(system.fractions, key=lambda element: -system.fractions[element])
-    facet = (system.facet or _CLOSE_PACKED[lattice]) if system.shape == "slab" else None
+    lattice = system.lattice or "fcc"
+    facet = (system.facet or canonical_miller(CLOSE_PACKED[lattice], lattice)) if system.shape == "slab" else None
+    ranked = sorted(system.fractions, key=lambda element: -system.fractions[element])
     shares = tuple(round(system.fractions[element], 9) for element in ranked)
     size = hyper.alloy_slab_atoms if facet else by_elements(hyper.alloy_atoms, system)
     # A pure hcp metal keeps its own c/a. Alloys with the same shares can all use one arrangement.
-    lone = [element for element, amount in system.amounts.items() if not amount]
     atoms = _arranged(shares, lattice, ranked[0] if len(system.amounts) == 1 else None, facet, layers, size, seed)
     scale = radius / np.cbrt(3 * _VOLUME / (4 * np.pi))
     symbols = [ranked[kind - 1] for kind in atoms.numbers]
-    for solute in lone:
+    for solute in (element for element, amount in system.amounts.items() if not amount):
         symbols[-1] = symbols[len(symbols) // 2 if facet else -1] = solute
     return Cell(atoms.cell[:] * scale, atoms.get_scaled_positions(), tuple(symbols))
 
@@ -108,10 +114,8 @@ def shuffled(slab: Cell, fractions: dict[str, float], surface_atoms: int) -> lis
     symbols, generator = np.empty((copies, len(slab)), dtype="U2"), np.random.default_rng(0)
     for atoms in slab.is_surface, ~slab.is_surface:
         count = copies * atoms.sum()
-        deck = np.array(list(fractions))[
-            np.cumsum(list(fractions.values())).searchsorted(np.arange(0.5, count) / count)
-        ]
-        symbols[:, atoms] = generator.permuted(deck.reshape(-1, copies).T, axis=1)
+        deck = np.cumsum(list(fractions.values())).searchsorted(np.arange(0.5, count) / count)
+        symbols[:, atoms] = generator.permuted(np.array(list(fractions))[deck].reshape(-1, copies).T, axis=1)
     return [replace(slab, symbols=tuple(row)) for row in symbols.tolist()]
 
 
@@ -127,7 +131,8 @@ def _arranged(
     """ASE Atoms whose atomic numbers count the elements from one."""
     from aiida_dospl.structures import build
 
-    atoms, group = (parent := build.primitive_cell(lattice, _VOLUME, metal)), size
+    parent = atoms = build.primitive_cell(lattice, _VOLUME, metal)
+    group = size  # the sites among which atoms may change places
     if facet:
         atoms = build.cut_slab(parent, parent, lattice, facet, layers, _VACUUM)
         group = 1 if metal else 8 if 8 * len(atoms) <= size else 4
@@ -141,7 +146,7 @@ def _arranged(
     return build.random_alloy(atoms, dict(enumerate(counts.tolist(), 1)), seed, group)
 
 
-class Node(NamedTuple):
+class TableRow(NamedTuple):
     """One composition's row of the table, for all atoms and then for the surface: of each element, and last of any.
 
     ``curves`` is (1 or 2, elements + 1, TABLED, 2, bins), and ``variances`` (1 or 2, elements + 1, Variances).
@@ -158,12 +163,12 @@ class AlloyTable:
     elements a request has, so a formula gets the same curve alone and in a screen.
     """
 
-    def __init__(self, solve: Callable[[System], Node], hyper: Hyperparameters) -> None:
+    def __init__(self, solve: Callable[[System], TableRow], hyper: Hyperparameters) -> None:
         self.solve, self.divisions = solve, hyper.alloy_divisions
-        self.nodes: dict[str, Node] = {}
+        self.rows: dict[str, TableRow] = {}
 
-    def _corners(self, targets: Targets) -> tuple[list[dict[str, int]], np.ndarray, np.ndarray]:
-        """The compositions that the targets lie between; and each one's indices and weights, both (m, corners)."""
+    def _corners(self, targets: Targets) -> tuple[dict[str, System], np.ndarray, np.ndarray]:
+        """By key, the systems that the targets lie between; and each one's indices and weights, both (m, corners)."""
         element = targets.options.element
         used = np.flatnonzero(targets.fractions.any(axis=0) | (np.array(targets.elements) == element))
         ends = np.cumsum(targets.fractions[:, used], axis=1)
@@ -181,71 +186,60 @@ class AlloyTable:
         names = [targets.elements[column] for column in used]
         # A selected element that a corner lacks stays there with the count zero, which stands for a lone atom.
         corners = [{name: n for name, n in zip(names, row, strict=True) if n or name == element} for row in rows]
-        return corners, indices.reshape(weights.shape), weights / weights.sum(axis=1, keepdims=True)
+        systems = {_key(targets.system, counts): replace(targets.system, amounts=counts) for counts in corners}
+        return systems, indices.reshape(weights.shape), weights / weights.sum(axis=1, keepdims=True)
 
     def needed(self, batches: Sequence[Targets]) -> dict[str, System]:
         """The compositions that these targets lie between, by their keys; too many are refused."""
         needed: dict[str, System] = {}
         for chunk in (chunk for batch in batches if not batch.system.cell for chunk in batch.chunks(20_000)):
-            needed |= {_key(chunk.system, own): replace(chunk.system, amounts=own) for own in self._corners(chunk)[0]}
-            if len(needed) > MAX_NODES:
-                raise InputError(f"These formulas need over {MAX_NODES:,} cells to be solved: ask for fewer elements.")
+            needed |= self._corners(chunk)[0]
+            if len(needed) > MAX_ROWS:
+                raise InputError(f"These formulas need over {MAX_ROWS:,} cells to be solved: ask for fewer elements.")
         return needed
 
     def fill(self, needed: dict[str, System]) -> None:
         """Compute those that are missing."""
-        missing, told = [key for key in needed if key not in self.nodes], time.monotonic()
+        missing, told = [key for key in needed if key not in self.rows], time.monotonic()
         for done, key in enumerate(missing):
             if time.monotonic() > told + 5:
                 _LOG.info("Solving random alloys: %d of %d compositions", done, len(missing))
                 told = time.monotonic()
-            self.nodes[key] = Node(
-                *(array.astype(np.float16 if array.ndim > 3 else float) for array in self.solve(needed[key]))
-            )
+            curves, variances = self.solve(needed[key])
+            self.rows[key] = TableRow(curves.astype(np.float16), variances)
 
     def interpolate(self, targets: Targets, channel: str) -> tuple[np.ndarray, np.ndarray]:
         """The curves, (m, 2, bins), and the variances, (m, Variances), of the selected atoms."""
-        (corners, indices, weights), options = self._corners(targets), targets.options
-        keys = [_key(targets.system, own) for own in corners]
-        self.fill(
-            {
-                key: replace(targets.system, amounts=own)
-                for key, own in zip(keys, corners, strict=True)
-                if key not in self.nodes
-            }
+        corners, indices, weights = self._corners(targets)
+        self.fill(corners)
+        element, region = targets.options.element, int(targets.options.sites == "surface")
+        channels = [TABLED.index(name) for name in ORBITALS.get(channel, [channel])]
+        curves, variances = [], []
+        for key, corner in corners.items():
+            atoms = list(corner.amounts).index(element) if element else -1
+            curves.append(self.rows[key].curves[region, atoms, channels].sum(axis=0, dtype=float))
+            variances.append(self.rows[key].variances[region, atoms])
+        mixing = mixing_matrix(indices, weights, len(corners))
+        return (mixing @ np.reshape(curves, (len(curves), -1))).reshape(-1, *curves[0].shape), mixing @ np.array(
+            variances
         )
-        channels, surface = (
-            [TABLED.index(name) for name in ORBITALS.get(channel, [channel])],
-            int(options.sites == "surface"),
-        )
-        places = [
-            (self.nodes[key], list(own).index(options.element) if options.element else -1)
-            for key, own in zip(keys, corners, strict=True)
-        ]
-        curves = np.array([node.curves[surface, row, channels] for node, row in places]).sum(axis=1, dtype=float)
-        mixing = scipy.sparse.csr_array(
-            (weights.ravel(), indices.ravel(), np.arange(0, weights.size + 1, weights.shape[1]))
-        )
-        variances = mixing @ np.array([node.variances[surface, row] for node, row in places])
-        return (mixing @ curves.reshape(len(curves), -1)).reshape(-1, *curves.shape[1:]), variances
 
     def to_record(self, needed: dict[str, System]) -> Record:
-        """The part that is ``needed``."""
+        """The part that is ``needed``, with the rows' first two axes end to end."""
         self.fill(needed)
-        nodes = [self.nodes[key] for key in needed]
-        arrays = {name: np.concatenate([np.concatenate(getattr(own, name)) for own in nodes]) for name in Node._fields}
-        return Record(
-            "table", {"keys": list(needed)}, arrays | {"shapes": np.array([own.curves.shape[:2] for own in nodes])}
-        )
+        rows = [self.rows[key] for key in needed]
+        arrays = {
+            name: np.concatenate([np.concatenate(getattr(row, name)) for row in rows]) for name in TableRow._fields
+        }
+        arrays["shapes"] = np.array([row.curves.shape[:2] for row in rows])
+        return Record("table", {"keys": list(needed)}, arrays)
 
     def add(self, record: Record) -> None:
         """The inverse of :meth:`to_record`."""
         shapes = record.arrays["shapes"]
-        parts: Iterator[Any] = (
-            np.split(record.arrays[name], shapes.prod(axis=1).cumsum()[:-1]) for name in Node._fields
-        )
-        for key, shape, *own in zip(record.attributes["keys"], shapes, *parts, strict=True):
-            self.nodes[key] = Node(*(array.reshape(*shape, *array.shape[1:]) for array in own))
+        parts = [np.split(record.arrays[name], shapes.prod(axis=1).cumsum()[:-1]) for name in TableRow._fields]
+        for key, shape, *arrays in zip(record.attributes["keys"], shapes, *parts, strict=True):
+            self.rows[key] = TableRow(*(array.reshape(*shape, *array.shape[1:]) for array in arrays))
 
 
 def _key(system: System, counts: dict[str, int]) -> str:

@@ -1,13 +1,12 @@
 """The default model's answer for one structure: every atom's curve, and how far to trust a mean over any of them."""
 
 import logging
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import scipy
 
-from aiida_dospl.core.curves import labels_of, norms
+from aiida_dospl.core.curves import first_of_each, labels_of, mixing_matrix, norms
 from aiida_dospl.core.lmto.hamiltonian import D_ORBITALS
 from aiida_dospl.model.default.bands import CHANNELS, BandModel, Grid, SiteCurves
 from aiida_dospl.model.default.error_bars import Variances
@@ -18,7 +17,7 @@ from aiida_dospl.structures.adapters import VACUUM
 from aiida_dospl.structures.cell import Cell
 
 _LOG = logging.getLogger(__name__)
-_NO_RUNS = 0.0, 0.0, 1.0
+_NO_RUNS = 0.0, 0.0, 1.0  # the first three Variances of a model without a regression
 
 
 class AtomCurves:
@@ -39,11 +38,11 @@ class AtomCurves:
         self.cell, self.model, self.regression = cell, model, regression
         self.bands = model and band_curves(model, cell, grid, **options)
         if regression:
-            self.sites = Sites.of_cell(cell, lattice, regression.seen.training.elements)
+            self.sites = Sites.of_cell(cell, lattice, regression.observed.training.elements)
             self.labels, self.weights, self._variances = regression.of_atoms(self.sites)
             # The runs say nothing of other elements, and less of other volumes.
             self.is_known = self.sites.element.sum(axis=1) > 0
-            self.likeness = regression.seen.volume_likeness(cell) if model else 1.0
+            self.likeness = regression.observed.volume_likeness(cell) if model else 1.0
 
     def curves(self, channel: str) -> np.ndarray:
         """(atoms, rows, points). The orbitals share what the regression adds to the d states."""
@@ -52,7 +51,7 @@ class AtomCurves:
             return self.curves("d") * self.share_of_d(channel)
         curves = bands.curves[:, CHANNELS.index(channel)].astype(float)[bands.sites] if bands else np.zeros(1)
         if regression:
-            name = "" if channel == regression.seen.training.quantity.get("channel", "") else channel
+            name = "" if channel == regression.observed.training.channel else channel
             if name in regression.curves:
                 added = regression.predict(self.weights, self.sites.composition[:1], name)[self.labels]
                 curves = curves + added * (self.likeness * self.is_known)[:, None, None]
@@ -63,11 +62,6 @@ class AtomCurves:
         assert self.bands and self.bands.orbitals is not None
         orbitals = [D_ORBITALS.index(name) for name in ORBITALS[channel]]
         return self.bands.orbitals[:, orbitals].sum(axis=1)[self.bands.sites]
-
-    @cached_property
-    def _kinds(self) -> np.ndarray:
-        """Atoms of one element, at the surface or inside, err together."""
-        return 2 * self.cell.element_indices + self.cell.is_surface
 
     def variances(self, chosen: np.ndarray) -> Variances:
         """Of the mean over the ``chosen`` atoms; each is (1,)."""
@@ -80,8 +74,9 @@ class AtomCurves:
             return Variances.of(from_runs[0])
         sites = bands.sites[chosen]
         weights = norms(bands.curves[:, CHANNELS.index("d")])[sites] + 1e-6
-        own = self.model.difficulty.of_mean(bands.difficulty[sites], weights / weights.sum(), self._kinds[chosen])
-        return Variances.of(*from_runs, *own, *(bands.own_noise / len(np.unique(sites)) + bands.shared_noise))
+        kinds = 2 * self.cell.element_indices + self.cell.is_surface  # An element's inner or outer atoms err together.
+        from_bands = self.model.difficulty.of_mean(bands.difficulty[sites], weights / weights.sum(), kinds[chosen])
+        return Variances.of(*from_runs, *from_bands, *(bands.own_noise / len(np.unique(sites)) + bands.shared_noise))
 
     def atom_variances(self) -> Variances:
         """Of each atom; each is (atoms,)."""
@@ -105,11 +100,8 @@ def band_curves(model: BandModel, cell: Cell, grid: Grid, **options: bool) -> Si
     if len(geometry.cell) <= hyper.most_atoms:
         return model.site_curves(geometry, grid, **options)
     # In these units, a step of one changes a band centre by some 0.05 eV.
-    kinds = 2 * cell.element_indices + cell.antiparallel
-    features = np.c_[
-        100 * kinds, 2 * cell.coordination, cell.generalised_coordination, 6 * cell.neighbour_shares(list(cell.counts))
-    ]
-    features = np.c_[features, 100 * np.log(cell.bonds.lengths)]
+    features = np.c_[100 * cell.species, 2 * cell.coordination, cell.generalised_coordination]
+    features = np.c_[features, 6 * cell.neighbour_shares(list(cell.counts)), 100 * np.log(cell.bonds.lengths)]
     classes, parts, samples = labels_of(features[:, :2]), [], np.zeros(0, int)
     for number in range(hyper.fragments[0]):
         # The next fragment lies around the class whose atoms are the least well represented.
@@ -121,12 +113,11 @@ def band_curves(model: BandModel, cell: Cell, grid: Grid, **options: bool) -> Si
         parts.append((part, is_inner))
         samples = np.r_[samples, atoms[is_inner]]
     labels = labels_of(features)
-    firsts = features[np.unique(labels, return_index=True)[1]]
+    firsts = features[first_of_each(labels)]
     distances, nearest = scipy.spatial.KDTree(features[samples]).query(firsts, min(32, len(samples)))
     weights = np.exp(distances[:, :1] ** 2 - distances**2)
     weights /= weights.sum(axis=1, keepdims=True)
-    starts = np.arange(0, weights.size + 1, weights.shape[1])
-    blend = scipy.sparse.csr_array((weights.ravel(), nearest.ravel(), starts), (len(weights), len(samples)))
+    blend = mixing_matrix(nearest, weights, len(samples))
 
     def blended(name: str) -> np.ndarray:
         values = np.concatenate([getattr(part, name)[part.sites[is_inner]] for part, is_inner in parts])
@@ -134,9 +125,8 @@ def band_curves(model: BandModel, cell: Cell, grid: Grid, **options: bool) -> Si
 
     curves, orbitals = blended("curves"), blended("orbitals") if options.get("orbitals") else None
     difficulty = blended("difficulty") + (hyper.fragment_error[1] * np.minimum(distances[:, :1], 10)) ** 2
-    note = (
-        f"It has over {hyper.most_atoms:,} atoms, so each has the curve of like atoms in {len(parts)} fragments of it."
-    )
+    size = f"It has over {hyper.most_atoms:,} atoms"
+    note = f"{size}, so each has the curve of like atoms in {len(parts)} fragments of it."
     return SiteCurves(labels, curves, orbitals, difficulty, np.zeros(2), np.square(hyper.fragment_error), (note,))
 
 
@@ -144,10 +134,8 @@ def _fragment(cell: Cell, centre: int, radius: float, skin: float) -> tuple[Cell
     """The atoms within ``radius`` of one, as a particle; their indices; and which lie deeper than ``skin``, in A."""
     from pymatgen.optimization.neighbors import find_points_in_spheres
 
-    places = np.ascontiguousarray(cell.positions % 1 @ cell.lattice)
-    periodic, lattice = (~cell.vacuum).astype(np.int64), np.array(cell.lattice, order="C")
-    if cell.vacuum.any():
-        places = np.ascontiguousarray(cell.unwrapped)
+    places, lattice = np.ascontiguousarray(cell.unwrapped), np.array(cell.lattice, order="C")
+    periodic = (~cell.vacuum).astype(np.int64)
     _, atoms, images, distances = find_points_in_spheres(places, places[[centre]], float(radius), periodic, lattice)
     side = 2 * radius + 2 * VACUUM
     positions = (places[atoms] + images @ lattice - places[centre]) / side + 0.5

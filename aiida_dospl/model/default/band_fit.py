@@ -5,15 +5,14 @@ cell's error in its levels does not bend the band widths, and no magnetic soluti
 """
 
 import logging
-import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from aiida_dospl.core.curves import Descriptors, centres_of, group_means, norms, single, smooth
+from aiida_dospl.core.curves import Descriptors, centres_of, first_of_each, group_means, single, smooth
 from aiida_dospl.core.gaussian_process import Quadratic, StructuredRidge
 from aiida_dospl.core.hyperparameters import Hyperparameters
 from aiida_dospl.core.lmto.exact import ExactSolver, derivatives
@@ -30,16 +29,16 @@ from aiida_dospl.core.lmto.hamiltonian import (
     of_spin,
     spin_signs,
 )
-from aiida_dospl.core.lmto.selfconsistency import Filling, following, newton_step, occupied, self_consistent
+from aiida_dospl.core.lmto.selfconsistency import Filling, Stage, following, newton_step, occupied, self_consistent
 from aiida_dospl.model.compatibility import has_moments, is_unpolarised_magnet
 from aiida_dospl.model.default.alloys import random_cell, slab_layers, with_lattice
 from aiida_dospl.model.default.bands import CHANNELS, BandModel, Grid, stages_for
-from aiida_dospl.model.default.error_bars import Difficulty, causes, fit_variances, steepness
+from aiida_dospl.model.default.error_bars import Difficulty
 from aiida_dospl.model.default.features import Metal
 from aiida_dospl.model.default.geometry import Geometry
 from aiida_dospl.model.training import TrainingSet
 from aiida_dospl.model.volume import Volumes
-from aiida_dospl.spectrum import Dos, Spectrum
+from aiida_dospl.spectrum import Spectrum
 
 _LOG = logging.getLogger(__name__)
 
@@ -91,7 +90,7 @@ class TrainingCell:
         self, geometry: Geometry, measured: Mapping[str, np.ndarray], bins: FitBins, mesh: np.ndarray | None
     ) -> None:
         self.geometry, self.measured, self.bins, self.mesh, self.hyper = geometry, measured, bins, mesh, geometry.hyper
-        cell, shares, firsts = geometry.cell, geometry.crystal.shares, np.unique(geometry.sites, return_index=True)[1]
+        cell, shares, firsts = geometry.cell, geometry.crystal.shares, first_of_each(geometry.sites)
         self.groups = np.arange(len(shares))
         if len(shares) > self.hyper.most_groups:
             kinds = np.c_[geometry.symbols, cell.antiparallel[firsts], cell.is_surface[firsts] & (cell.shape != "bulk")]
@@ -99,64 +98,64 @@ class TrainingCell:
         self.shares = np.bincount(self.groups, shares)
         self.pool = single((self.groups == np.arange(len(self.shares))[:, None]) * shares / self.shares[:, None])
         # A run's bands may run out inside the window. Only the energies below that are fitted.
-        edges, curve = bins.runs.edges, np.sum([rows.mean(axis=(0, 1)) for rows in measured.values()], axis=0)
-        top = edges[1 + np.flatnonzero(np.r_[True, curve[1:] > self.hyper.empty_dos])[-1]]
-        self.fitted_bins = np.searchsorted(
-            bins.grid.edges[1:], top - self.hyper.fading_bands if top < edges[-2] else np.inf
-        )
+        curve = np.sum([rows.mean(axis=(0, 1)) for rows in measured.values()], axis=0)
+        top = bins.runs.edges[1 + np.flatnonzero(np.r_[True, curve[1:] > self.hyper.empty_dos])[-1]]
+        last = top - self.hyper.fading_bands if top < bins.runs.edges[-2] else np.inf
+        self.fitted_bins = np.searchsorted(bins.grid.edges[1:], last)
         self.is_large = len(cell) > self.hyper.exact_atoms
-        self._relaxation, self._unbalanced = 0.9, np.zeros((len(shares), len(POTENTIALS)))
+        self._mixing = self.hyper.site_mixing[0]
+        self._unbalanced = np.zeros((len(shares), len(POTENTIALS)))  # the step between the sites of each group
 
     @cached_property
     def filling(self) -> Filling:
         """That of the groups, each of which has one element."""
-        own, firsts = self.geometry.filling, np.unique(self.groups, return_index=True)[1]
-        return Filling(self.shares, own.valences[firsts], own.d_electrons[firsts], self.pool @ own.field_norms)
+        sites, firsts = self.geometry.filling, first_of_each(self.groups)
+        return Filling(self.shares, sites.valences[firsts], sites.d_electrons[firsts], self.pool @ sites.field_norms)
 
     def design(self, places: Mapping[str, int]) -> np.ndarray:
         """(groups, features): the groups' mean features, in the columns that ``places`` gives their names."""
         values, names, _ = self.geometry.features
-        design, used = np.zeros((len(self.pool), len(places))), [n for n, name in enumerate(names) if name in places]
+        used = [column for column, name in enumerate(names) if name in places]
+        design = np.zeros((len(self.pool), len(places)))
         design[:, [places[names[column]] for column in used]] = self.pool @ values[:, used]
         return design
 
     def begin(self, model: BandModel, trusted: bool) -> None:
         """Start from the run's own moments and levels; or from self-consistent levels, if the model is ``trusted``."""
-        edges, spins, d_states = self.bins.runs.edges, len(next(iter(self.measured.values()))), self.measured.get("d")
+        edges, d_states = self.bins.runs.edges, self.measured.get("d")
+        spins = len(next(iter(self.measured.values())))
         is_resolved = d_states is not None and d_states.shape[1] == len(self.groups)
         moments = replace(model, polarised=spins == 2).starting_moments(self.geometry)
         if d_states is not None and is_resolved:
             moments = (d_states[0] - d_states[-1]) @ np.diff(np.minimum(edges, 0))
         self.hamiltonian = replace(model.hamiltonian(self.geometry, moments), spins=spins)
         if trusted or d_states is None or not is_resolved:
-            stage = stages_for(self.geometry)[0]._replace(tolerance=self.hyper.longest_step / 4, steps=5)
-            self.hamiltonian, spectra, _ = self_consistent(self.hamiltonian, self.geometry.filling, [stage])
-            self.spectra = spectra.values
-            return
+            return self._converge(
+                [stages_for(self.geometry)[0]._replace(tolerance=self.hyper.longest_step / 4, steps=5)]
+            )
+        # Each d level starts where the run has half of its d states below.
         areas = np.cumsum(d_states.clip(1e-9), axis=-1)
         medians = edges[1:][(areas < areas[..., -1:] / 2).sum(axis=-1)].mean(axis=0)
         has_band = np.isfinite(self.geometry.filling.d_electrons)
         self.hamiltonian.potentials[has_band, SHIFT] = (medians - self.hamiltonian.parameters[:, D_CENTRE])[has_band]
 
+    def _converge(self, stages: Sequence[Stage]) -> None:
+        self.hamiltonian, spectra, _ = self_consistent(self.hamiltonian, self.geometry.filling, stages)
+        self.spectra = spectra.values
+
     def solve(self, coarse: bool) -> None:
         """Compute the spectra, and the step that balances the sites of each group with each other."""
         if self.is_large:
-            self.hamiltonian, spectra, _ = self_consistent(
-                self.hamiltonian, self.geometry.filling, stages_for(self.geometry)[: 2 - coarse]
-            )
-            self.spectra = spectra.values
-            return
+            return self._converge(stages_for(self.geometry)[: 1 if coarse else 2])
         solver = stages_for(self.geometry)[0 if coarse else -1].solver if self.mesh is None else ExactSolver(self.mesh)
         self.spectra = solver.spectra(self.hamiltonian).values
         if len(self.pool) < len(self.groups):
-            step, longest = (
-                newton_step(self.hamiltonian, self.geometry.filling, self.spectra)[1],
-                self.hyper.longest_step / 2,
-            )
+            _, step = newton_step(self.hamiltonian, self.geometry.filling, self.spectra)
             step -= (self.pool @ step)[self.groups]
-            if np.vdot(step, self._unbalanced) < -0.7 * np.vdot(self._unbalanced, self._unbalanced):  # It overshot.
-                self._relaxation *= 0.6
-            self._unbalanced = self._relaxation * step.clip(-longest, longest)
+            (_, overshoot, slowing), longest = self.hyper.site_mixing, self.hyper.longest_step / 2
+            if np.vdot(step, self._unbalanced) < -overshoot * np.vdot(self._unbalanced, self._unbalanced):
+                self._mixing *= slowing
+            self._unbalanced = self._mixing * step.clip(-longest, longest)
 
     def _curves(self, onto_bins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The groups' shells, (spins, groups, 3, bins), and their channels, (spins, groups, CHANNELS, bins)."""
@@ -169,10 +168,9 @@ class TrainingCell:
         rows = []
         for channel, measured in self.measured.items():
             weights = np.diag(self.shares**0.5) if measured.shape[1] == len(self.groups) else self.shares[None]
-            rows.append(
-                np.tensordot(single(weights), curves[:, :, CHANNELS.index(channel), : self.fitted_bins], (1, 1))
-            )
-        return np.concatenate([own.reshape(-1, *curves.shape[4:]) for own in rows])
+            fitted = curves[:, :, CHANNELS.index(channel), : self.fitted_bins]
+            rows.append(np.tensordot(single(weights), fitted, (1, 1)).reshape(-1, *curves.shape[4:]))
+        return np.concatenate(rows)
 
     def _wanted(self, from_runs: np.ndarray) -> np.ndarray:
         wanted = np.zeros((self.hamiltonian.spins, len(self.pool), len(CHANNELS), from_runs.shape[1]))
@@ -187,92 +185,99 @@ class TrainingCell:
 
     def linearise(self, filters: tuple[np.ndarray, np.ndarray], free: np.ndarray, projection_only: bool) -> None:
         """Find the slopes by the ``free`` parameters and by the potentials, or by the projection alone."""
-        hamiltonian, hyper, count = self.hamiltonian, self.hyper, len(self.pool)
-        projection_only |= self.is_large
-        (shells, curves), wanted = self._curves(filters[0]), self._wanted(filters[1])
-        point = self.pool @ np.c_[hamiltonian.parameters, hamiltonian.potentials]
+        groups, projection = len(self.pool), self.bins.grid.projection
+        shells, curves = self._curves(filters[0])
+        point = self.pool @ np.c_[self.hamiltonian.parameters, self.hamiltonian.potentials]
         # A unit step in one unknown gives its exact slope in all that follows, which is linear in any one of them.
         units = np.eye(point.shape[1])[np.r_[free, -len(POTENTIALS) : 0]]
-        raw = np.zeros((*shells.shape[:2], self.spectra.shape[2], shells.shape[3] + 1, count, len(units)), np.float32)
-        if not projection_only:
-            columns, mesh = (
-                np.intersect1d(free, HAMILTONIAN),
-                self.geometry.mesh("coarse") if self.mesh is None else self.mesh,
-            )
-            seen_through = np.c_[filters[0], occupied(hyper)]
-            found = derivatives(hamiltonian, mesh, self.groups[self.geometry.sites], seen_through, columns)
-            # If all levels rise together the spectra only move, so their own, denser mesh gives that slope.
-            rigid = np.einsum("hg,sgcb->shcb", self.pool, self.spectra @ np.gradient(seen_through, STEP, axis=0))
-            by_level = found[..., np.searchsorted(columns, D_CENTRE)]
-            by_level += (rigid - by_level.sum(axis=-1))[..., None] * self.shares
-            for spin, sign in enumerate(spin_signs(hamiltonian.spins)):
-                chain = of_spin(*_split(point[:, None] + units), sign) - of_spin(*_split(point[:, None]), sign)
-                raw[spin] = np.einsum("gcbhp,hup->gcbhu", found[spin], single(chain[..., columns]), optimize=True)
-        weights, is_projection = self.bins.grid.projection(point), units[:, PROJECTION].any(axis=1)
-        slopes = np.einsum("gclb,sglbhu->sgcbhu", weights, raw[:, :, :3, :-1], optimize=True)
-        changes = self.bins.grid.projection(units[is_projection]) - self.bins.grid.projection(0 * units[:1])
-        for group in range(count):
+        raw = np.zeros((*shells.shape[:2], self.spectra.shape[2], shells.shape[3] + 1, groups, len(units)), np.float32)
+        if moves_bands := not (projection_only or self.is_large):
+            raw[:] = list(self._spectral_slopes(filters[0], free, point, units))
+        slopes = np.einsum("gclb,sglbhu->sgcbhu", projection(point), raw[:, :, :3, :-1], optimize=True)
+        is_projection = units[:, PROJECTION].any(axis=1)
+        changes = projection(units[is_projection]) - projection(0 * units[:1])
+        for group in range(groups):
             slopes[:, group, :, :, group][..., is_projection] = np.einsum("uclb,slb->scbu", changes, shells[:, group])
-        slopes, size = slopes.reshape(*slopes.shape[:4], -1), np.linalg.norm(wanted)
-        misses, jacobian = (self._observed(curves) - wanted) / size, self._observed(slopes).astype(float) / size
+        slopes = slopes.reshape(*slopes.shape[:4], -1)
 
-        occupations = self.spectra @ occupied(hyper)
-        imbalance = hamiltonian.potentials - self.geometry.filling.potentials(
-            hamiltonian.parameters, occupations, hyper
-        )
-        steps = np.eye(count)[:, None, :, None] * units[:, None]  # (groups, unknowns, groups, all columns)
-        occupations, moved = self.pool @ occupations, np.moveaxis(raw[:, :, :, -1], (3, 4), (0, 1))
-        response = _split(steps)[1] - self.filling.potentials(_split(point + steps)[0], occupations + moved, hyper)
-        response += self.filling.potentials(_split(point)[0], occupations, hyper)
-        balance = [
-            own * (not projection_only)
-            for own in ((self.pool @ imbalance).ravel(), response.reshape(slopes.shape[-1], -1).T)
-        ]
+        wanted = self._wanted(filters[1])
+        misses = (self._observed(curves) - wanted) / np.linalg.norm(wanted)
+        jacobian = self._observed(slopes).astype(float) / np.linalg.norm(wanted)
+        balance = [part * moves_bands for part in self._imbalance(raw[:, :, :, -1], point, units)]
         self.linear = Linear(
             slopes, jacobian.T @ jacobian, jacobian.T @ misses, float(np.linalg.norm(misses)), *balance
         )
-        self._is_potential, self._moved = np.tile(np.arange(len(units)) >= len(free), count), np.zeros(slopes.shape[-1])
+        self._is_potential = np.tile(np.arange(len(units)) >= len(free), groups)
+        self._moved = np.zeros(slopes.shape[-1])  # the unknowns' change since this linearisation
+
+    def _spectral_slopes(
+        self, onto_bins: np.ndarray, free: np.ndarray, point: np.ndarray, units: np.ndarray
+    ) -> Iterator:
+        """For each spin, (groups, channels, bins + 1, groups, unknowns). The last bin is the occupation."""
+        columns = np.intersect1d(free, HAMILTONIAN)
+        mesh = self.geometry.mesh("coarse") if self.mesh is None else self.mesh
+        filters = np.c_[onto_bins, occupied(self.hyper)]
+        found = derivatives(self.hamiltonian, mesh, self.groups[self.geometry.sites], filters, columns)
+        # If all levels rise together the spectra only move, so their own, denser mesh gives that slope.
+        rigid = np.einsum("hg,sgcb->shcb", self.pool, self.spectra @ np.gradient(filters, STEP, axis=0))
+        by_level = found[..., np.searchsorted(columns, D_CENTRE)]
+        by_level += (rigid - by_level.sum(axis=-1))[..., None] * self.shares
+        # By the chain rule, from the parameters that one spin feels to the unknowns.
+        for slopes, sign in zip(found, spin_signs(self.hamiltonian.spins), strict=True):
+            chain = of_spin(*_split(point[:, None] + units), sign) - of_spin(*_split(point[:, None]), sign)
+            yield np.einsum("gcbhp,hup->gcbhu", slopes, single(chain[..., columns]), optimize=True)
+
+    def _imbalance(self, slopes: np.ndarray, point: np.ndarray, units: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """What the groups' potentials lack of self-consistency, and its slopes, from the occupations' ``slopes``."""
+        hamiltonian, hyper, groups = self.hamiltonian, self.hyper, len(self.pool)
+        by_site = self.spectra @ occupied(hyper)
+        imbalance = hamiltonian.potentials - self.geometry.filling.potentials(hamiltonian.parameters, by_site, hyper)
+        steps = np.eye(groups)[:, None, :, None] * units[:, None]  # (groups, unknowns, groups, all columns)
+        before = self.pool @ by_site
+        after = before + np.moveaxis(slopes, (3, 4), (0, 1))
+        response = _split(steps)[1] - self.filling.potentials(_split(point + steps)[0], after, hyper)
+        response += self.filling.potentials(_split(point)[0], before, hyper)
+        return (self.pool @ imbalance).ravel(), response.reshape(groups * len(units), -1).T
 
     def quadratic(self, damping: np.ndarray) -> Quadratic:
         """The cost of a change of the free parameters, with the potentials that are the best for it.
 
         ``damping`` (free,) is a further curvature, which keeps a step where first order holds.
         """
-        hyper, linear, count, own = self.hyper, self.linear, len(self.pool), self._is_potential
-        curves = count if max(rows.shape[1] for rows in self.measured.values()) > 1 else 1
+        hyper, linear, groups = self.hyper, self.linear, len(self.pool)
+        curves = groups if max(rows.shape[1] for rows in self.measured.values()) > 1 else 1
         weight = 2 * curves / hyper.spectral_noise**2 / (1 + (linear.misfit / hyper.outlier_misfit) ** 2)
         hessian, gradient = weight * linear.hessian, weight * linear.gradient
         for potential, noise in enumerate(hyper.potential_noise):
-            rows, covariance = (
-                slice(potential, None, len(POTENTIALS)),
-                np.diag(noise**2 / np.minimum(np.bincount(self.groups), 4)),
-            )
+            covariance = np.diag(noise**2 / np.minimum(np.bincount(self.groups), hyper.most_averaged_sites))
             if potential == SHIFT:  # the sites' differences, and the cell's count
-                differences = np.eye(count) - self.shares
+                differences = np.eye(groups) - self.shares
                 covariance = differences @ covariance @ differences.T + (hyper.cell_coulomb * hyper.count_noise) ** 2
+            rows = slice(potential, None, len(POTENTIALS))
             slopes, precision = linear.imbalance_slopes[rows], np.linalg.inv(covariance)
             left = linear.imbalance[rows] + slopes @ self._moved
-            precision /= 1 + left @ precision @ left / (count + 6)  # Student's t, for the odd cell
+            precision /= 1 + left @ precision @ left / (groups + hyper.outlier_degrees)
             hessian += slopes.T @ precision @ slopes
             gradient += slopes.T @ precision @ linear.imbalance[rows]
         gradient += hessian @ self._moved
-        hessian[np.diag_indices(len(own))] += np.tile(np.r_[damping, np.ones(len(POTENTIALS))], count)
+        hessian[np.diag_indices(len(hessian))] += np.tile(np.r_[damping, np.ones(len(POTENTIALS))], groups)
         # The potentials are eliminated by the Schur complement.
-        self._best = -np.linalg.solve(hessian[own][:, own], np.c_[hessian[own][:, ~own], gradient[own]])
-        reduced = np.c_[hessian[~own][:, ~own], gradient[~own]] + hessian[~own][:, own] @ self._best
+        gone, kept = self._is_potential, ~self._is_potential
+        self._best = -np.linalg.solve(hessian[gone][:, gone], np.c_[hessian[gone][:, kept], gradient[gone]])
+        reduced = np.c_[hessian[kept][:, kept], gradient[kept]] + hessian[kept][:, gone] @ self._best
         return Quadratic(reduced[:, :-1], reduced[:, -1])
 
     def move(self, model: BandModel, change: np.ndarray) -> float:
         """Take the parameters of ``model``, which differ by ``change`` (groups, free); returns that of the curves."""
-        own, longest, moved = self._is_potential, self.hyper.longest_step, self._moved
-        moved[~own], moved[own] = change.ravel(), (self._best @ np.r_[change.ravel(), 1]).clip(-longest, longest)
+        step = (self._best @ np.r_[change.ravel(), 1]).clip(-self.hyper.longest_step, self.hyper.longest_step)
+        self._moved[~self._is_potential], self._moved[self._is_potential] = change.ravel(), step
         self._solved = self.hamiltonian.parameters, model.smearing
-        parameters, step = model.parameters(self.geometry), moved[own].reshape(len(self.pool), -1)[self.groups]
-        hopping = Hopping.of(self.geometry.crystal, parameters, self.hyper)
+        moved = self.hamiltonian.moved(step.reshape(len(self.pool), -1)[self.groups] + self._unbalanced)
+        parameters = model.parameters(self.geometry)
         self.hamiltonian = replace(
-            self.hamiltonian.moved(step + self._unbalanced), parameters=parameters, hopping=hopping
+            moved, parameters=parameters, hopping=Hopping.of(moved.crystal, parameters, self.hyper)
         )
-        return float(np.sqrt(moved @ self.linear.hessian @ moved))
+        return float(np.sqrt(self._moved @ self.linear.hessian @ self._moved))
 
     def difficulty(self, difficulty: Difficulty) -> tuple[float, float]:
         """The variances that a model with this ``difficulty`` expects of the cell's curve: blur and level."""
@@ -284,16 +289,16 @@ class TrainingCell:
 
         ``change`` (groups, free) is a further one of the parameters.
         """
-        linear, own, step = self.linear, self._is_potential, self._moved.copy()
-        step[~own] += np.ravel(change)
-        stiffness, imbalance = linear.imbalance_slopes[:, own], linear.imbalance + linear.imbalance_slopes @ step
-        # The splitting is held a little, since first order says nothing near the onset of magnetism.
-        held = np.diag(np.tile(np.arange(len(POTENTIALS)) >= SPLITTING, len(self.pool)) * 0.01 + 1e-9)
-        step[own] -= np.linalg.solve(stiffness.T @ stiffness + held, stiffness.T @ imbalance)
+        linear, step = self.linear, self._moved.copy()
+        step[~self._is_potential] += np.ravel(change)
+        stiffness = linear.imbalance_slopes[:, self._is_potential]
+        imbalance = linear.imbalance + linear.imbalance_slopes @ step
+        is_splitting = np.tile(np.arange(len(POTENTIALS)) >= SPLITTING, len(self.pool))
+        held = np.diag(self.hyper.splitting_stiffness * is_splitting + 1e-9)
+        step[self._is_potential] -= np.linalg.solve(stiffness.T @ stiffness + held, stiffness.T @ imbalance)
         spectra = following(self.spectra, self._unbalanced) if self._unbalanced.any() else self.spectra
-        return (
-            self.bins.runs.curves(spectra, *self._solved) + (linear.slopes @ step @ self.bins.members.T)[:, self.groups]
-        )
+        first_order = linear.slopes @ step @ self.bins.members.T
+        return self.bins.runs.curves(spectra, *self._solved) + first_order[:, self.groups]
 
 
 def _split(point: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -305,12 +310,14 @@ class BandFit:
     """The fit of a ``prior`` model to a training set. A prior without metals is the textbook's."""
 
     def __init__(self, training: TrainingSet, prior: BandModel, hyper: Hyperparameters) -> None:
-        self.training, self.hyper, self.is_refit, self.prior_misfit = training, hyper, bool(prior.metals), 0.0
+        self.training, self.hyper = training, hyper
+        self.is_refit, self.prior_misfit = bool(prior.metals), 0.0
         self.new_metals = {name: Metal.named(name, hyper) for name in training.elements if name not in prior.metals}
         metals = {**prior.metals, **self.new_metals}
         self.bins = FitBins(Grid(training.edges, training.settings.broadening, hyper))
         self.cells = [self._cell(dos, metals) for dos in training.spectra]
 
+        # The unknowns are the changes of the coefficients, with prior widths by feature and by parameter.
         by_kind = hyper.refit_feature_spreads if self.is_refit else hyper.feature_spreads
         spreads = {}
         for features in (cell.geometry.features for cell in self.cells):
@@ -333,27 +340,23 @@ class BandFit:
 
     def _cell(self, dos: Spectrum, metals: dict[str, Metal]) -> TrainingCell:
         """A run without a structure stands on a quasirandom cell."""
-        assert isinstance(dos, Dos)
         training, hyper, cell = self.training, self.hyper, dos.material.cell
         channels = {name: rows for name, rows in dos.all_channels.items() if name in CHANNELS}
         if not cell:
             formula = with_lattice(dos.material, training, hyper)
-            cell = random_cell(
-                formula, Volumes(training.systems, hyper).radius(formula)[0], slab_layers(training, hyper), hyper
-            )
+            radius, _ = Volumes(training.systems, hyper).radius(formula)
+            cell = random_cell(formula, radius, slab_layers(training, hyper), hyper)
             channels = {name: rows.mean(axis=0)[None] for name, rows in channels.items()}
         elif len(channels.get("d", ())) == len(cell):  # The spectra tell which moments are antiparallel.
-            cell = replace(cell, moments=Descriptors(training.edges, channels["d"], dos.limits).moment)
+            cell = replace(cell, moments=Descriptors(training.edges, channels["d"]).moment)
         mesh = [dos.settings.get(name) for name in ("kpoints", "kpoint_shift")] if dos.material.cell else [None]
         geometry = Geometry.of(cell, metals, hyper, reduce=not all(mesh))
-        sites, spins = geometry.sites[geometry.origins], 1 + has_moments(dos)
-        pooled = {name: rows if len(rows) == 1 else group_means(sites, rows) for name, rows in channels.items()}
-        measured = {
-            name: rows.swapaxes(0, 1) if spins == 2 else rows.mean(axis=1)[None] for name, rows in pooled.items()
-        }
-        return TrainingCell(
-            geometry, measured, self.bins, geometry.mesh_of(*map(np.array, mesh)) if all(mesh) else None
-        )
+        measured, is_magnetic = {}, has_moments(dos)
+        for name, rows in channels.items():
+            by_site = rows if len(rows) == 1 else group_means(geometry.sites[geometry.origins], rows)
+            measured[name] = by_site.swapaxes(0, 1) if is_magnetic else by_site.mean(axis=1)[None]
+        kpoints = geometry.mesh_of(*map(np.array, mesh)) if all(mesh) else None
+        return TrainingCell(geometry, measured, self.bins, kpoints)
 
     def run(self) -> bool:
         """Fit, and return whether that converged. From a prior, the first step refits the projection alone."""
@@ -394,22 +397,21 @@ class BandFit:
         for cell in self.cells:
             cell.linearise(filters, self.free, projection_only)
         step = self._ridge(damping).solve(self.change) - self.change
-        self.change, coefficients = self.change + step, self.start.coefficients.copy()
+        self.change = self.change + step
+        coefficients = self.start.coefficients.copy()
         coefficients[np.ix_(self.rows, self.free)] += self.change
         self.model = replace(self.model, coefficients=coefficients)
-        moves = [cell.move(self.model, design @ step) for cell, design in zip(self.cells, self.designs, strict=True)]
-        _LOG.info(
-            "Band model: misfit %.1f%%; this step changes the curves by %.1f%%", 100 * self.misfit, 100 * np.mean(moves)
-        )
-        return float(np.mean(moves))
+        pairs = zip(self.cells, self.designs, strict=True)
+        moved = float(np.mean([cell.move(self.model, design @ step) for cell, design in pairs]))
+        _LOG.info("Band model: misfit %.1f%%; this step changes the curves by %.1f%%", 100 * self.misfit, 100 * moved)
+        return moved
 
     def _ridge(self, damping: float) -> StructuredRidge:
         """The least-squares problem for the coefficients' change from the start, as the cells were last linearised."""
         curvatures = damping / _by_prefix(self.hyper.parameter_spreads)[self.free] ** 2
         pairs = zip(self.cells, self.designs, strict=True)
-        return StructuredRidge(
-            self.designs, [cell.quadratic(curvatures).about(-own @ self.change) for cell, own in pairs], *self.spreads
-        )
+        costs = [cell.quadratic(curvatures).about(-design @ self.change) for cell, design in pairs]
+        return StructuredRidge(self.designs, costs, *self.spreads)
 
     def left_out(self, folds: np.ndarray) -> list[np.ndarray]:
         """Each run's curves, as :meth:`TrainingCell.predicted` gives them, from a fit without its fold."""
@@ -417,64 +419,20 @@ class BandFit:
         curves: dict[int, np.ndarray] = {}
         for fold in np.unique(folds):
             change = ridge.solve(self.change, folds != fold) - self.change
-            curves |= {
-                row: self.cells[row].predicted(self.designs[row] @ change)
-                for row in np.flatnonzero(folds == fold).tolist()
-            }
+            for row in np.flatnonzero(folds == fold).tolist():
+                curves[row] = self.cells[row].predicted(self.designs[row] @ change)
         return [curves[row] for row in range(len(folds))]
 
     def by_atom(self, curves: Sequence[np.ndarray], channel: str) -> list[np.ndarray]:
         """One channel of each run's ``curves``, as (atoms, 2, bins)."""
-        pairs = zip(self.cells, curves, strict=True)
+        by_site = [rows[[0, -1], :, CHANNELS.index(channel)].swapaxes(0, 1) for rows in curves]
         return [
-            own[[0, -1], :, CHANNELS.index(channel)].swapaxes(0, 1)[cell.geometry.sites[cell.geometry.origins]]
-            for cell, own in pairs
+            rows[cell.geometry.sites[cell.geometry.origins]] for cell, rows in zip(self.cells, by_site, strict=True)
         ]
 
-    def library_folds(self) -> np.ndarray:
-        """(runs,): all alloys of one set of elements are left out together, and pure metals one by one."""
-        names = [" ".join(system.fractions) for system in self.training.systems]
-        names = [name if " " in name else f"{name}{row}" for row, name in enumerate(names)]
-        return np.array([zlib.crc32(name.encode()) % self.hyper.folds for name in names])
-
-    def difficulty(self, left_out: Sequence[np.ndarray]) -> Difficulty:
-        """Learn where the model errs from what it misses of a library's ``left_out`` runs that have d bands."""
-        edges, d = self.training.edges, CHANNELS.index("d")
-        cells, cell_causes, cell_misses, site_causes, site_misses = [], [], [], [], []
-        blurs: dict[str, list[float]] = {}
-        for cell, predicted in zip(self.cells, left_out, strict=True):
-            shares, banded = cell.geometry.crystal.shares, np.isfinite(cell.geometry.filling.d_electrons)
-            if not banded.any():
-                continue
-            misses = _centres(edges, predicted[:, :, d], shares) - _centres(edges, cell.measured["d"], shares)
-            own = causes(cell.geometry, cell.hamiltonian.potentials[:, SPLITTING])
-            weights = shares * norms(predicted[:, :, d].swapaxes(0, 1))
-            cells.append(cell)
-            cell_causes.append({name: np.average(values, weights=weights) for name, values in own.items()})
-            cell_misses.append(misses[-1])
-            site_causes += [{name: values[site] for name, values in own.items()} for site in np.flatnonzero(banded)]
-            site_misses += [*misses[:-1][banded]]
-            for channel, rows in cell.measured.items():
-                curve = shares @ predicted[:, :, CHANNELS.index(channel)]
-                truth = shares @ rows if rows.shape[1] > 1 else rows[:, 0]
-                error = min(norms(curve - truth) / norms(truth), 1)
-                blurs.setdefault(channel, []).append(error / steepness(curve, edges[1] - edges[0]))
-        factors = {name: float(np.median(own) / np.median(blurs["d"])) ** 2 for name, own in blurs.items()}
-        blur, level = (
-            fit_variances(cell_causes, np.array(blurs["d"])),
-            fit_variances(site_causes, np.array(site_misses)),
-        )
-        found = Difficulty(blur, level, 0, factors)
-        # A cell's variance is linear in the shared part, between those with none and with all of it shared.
-        apart, together = ([cell.difficulty(replace(found, shared=own))[1] for cell in cells] for own in (0, 1))
-        least, seen = np.mean(np.divide(apart, together)), np.mean(np.minimum(np.square(cell_misses) / together, 16))
-        return replace(found, shared=float(np.clip((seen - least) / (1 - least + 1e-9), 0, 1)))
-
-
-def _centres(edges: np.ndarray, curves: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """(sites + 1,): the band centres of ``curves`` (spins, sites, bins), and then that of their mean by ``shares``."""
-    by_site = curves.swapaxes(0, 1)
-    return Descriptors(edges, np.r_[by_site, [np.tensordot(shares, by_site, 1)]], (edges[0], edges[-1])).band_centre
+    def by_cell(self, curves: Sequence[np.ndarray], channel: str) -> np.ndarray:
+        """The same for whole cells, (runs, 2, bins)."""
+        return np.array([atoms.mean(axis=0) for atoms in self.by_atom(curves, channel)])
 
 
 def _by_prefix(table: dict[str, float]) -> np.ndarray:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
@@ -31,9 +31,9 @@ from aiida_dospl.model.default.error_bars import Difficulty
 from aiida_dospl.model.default.features import Metal
 from aiida_dospl.model.default.geometry import Geometry
 from aiida_dospl.model.method import Bands
+from aiida_dospl.spectrum.dos import LEAST_MAJORITY
 from aiida_dospl.structures.composition import format_formula
 
-_LEAST_MOMENT = 0.005  # Bohr magnetons per atom; below this, neither spin is the majority
 CHANNELS = "s", "p", "d", "total"
 """What the band model is fitted to. The total is all of its states, which no DFT code's projection changes."""
 
@@ -67,9 +67,7 @@ class Grid:
 
 @lru_cache(maxsize=64)
 def _binning(low: float, high: float, bins: int, smearing: float) -> np.ndarray:
-    width = np.sqrt(
-        max(smearing**2 - STEP**2 / 6, (STEP / 2) ** 2)
-    )  # The solver's grid has smeared the states a little.
+    width = np.sqrt(max(smearing**2 - STEP**2 / 6, STEP**2 / 4))  # The solver's grid has smeared the states a little.
     shares = np.diff(scipy.special.ndtr((np.linspace(low, high, bins + 1) - ENERGIES[:, None]) / width), axis=1)
     return single(shares * STEP * bins / (high - low))
 
@@ -126,10 +124,10 @@ class BandModel:
     @classmethod
     def of(cls, bands: Bands) -> "BandModel":
         """The inverse of :meth:`stored`."""
-        own, arrays = bands.attributes, bands.arrays
-        metals = {symbol: Metal(*entry) for symbol, entry in own["metals"].items()}
-        fitted = arrays["features"].tolist(), arrays["coefficients"], own["smearing"], own["polarised"]
-        return cls(metals, *fitted, Difficulty(**own["difficulty"]), Hyperparameters(**own["hyperparameters"]))
+        stored: dict[str, Any] = bands.attributes | bands.arrays
+        metals = {symbol: Metal(*entry) for symbol, entry in stored["metals"].items()}
+        fitted = stored["features"].tolist(), stored["coefficients"], stored["smearing"], stored["polarised"]
+        return cls(metals, *fitted, Difficulty(**stored["difficulty"]), Hyperparameters(**stored["hyperparameters"]))
 
     @cached_property
     def rows(self) -> dict[str, int]:
@@ -158,35 +156,28 @@ class BandModel:
 
     def site_curves(self, geometry: Geometry, grid: Grid, orbitals: bool = False, quick: bool = False) -> SiteCurves:
         """Solve a structure self-consistently; ``quick`` is for the cells of a random alloy, which are averaged."""
-        hyper, stages, sites = self.hyper, stages_for(geometry, quick), geometry.sites
-        start, solver = self.hamiltonian(geometry, self.starting_moments(geometry)), stages[-1].solver
-        hamiltonian, spectra, error = self_consistent(
-            start, geometry.filling, stages, orbitals and not geometry.is_symmetric
-        )
+        hyper, stages = self.hyper, stages_for(geometry, quick)
+        start = self.hamiltonian(geometry, self.starting_moments(geometry))
+        by_orbital = orbitals and not geometry.is_symmetric
+        hamiltonian, spectra, error = self_consistent(start, geometry.filling, stages, by_orbital)
         if error > hyper.worst_step:
-            raise InputError(
-                f"The levels of {format_formula(geometry.cell.counts)} do not converge: check its geometry and moments."
-            )
-        smearing, shares, notes = max(self.smearing, spectra.resolution), None, []
+            formula = format_formula(geometry.cell.counts)
+            raise InputError(f"The levels of {formula} do not converge: check its geometry and moments.")
+        smearing = max(self.smearing, spectra.resolution)
         curves = grid.curves(spectra.values, hamiltonian.parameters, smearing)
         difficulty = self.difficulty.of(geometry, hamiltonian.potentials[:, SPLITTING], hyper)
         electrons = geometry.crystal.shares @ spectra.values[:, :, :3].sum(axis=2) @ occupied(hyper)
-        spins = [-1, 0] if electrons[-1] > electrons[0] + _LEAST_MOMENT else [0, -1]
+        spins = [-1, 0] if electrons[-1] > electrons[0] + LEAST_MAJORITY else [0, -1]
+        sites, shares = geometry.sites, None
         if orbitals and geometry.is_symmetric:
-            spectra = _orbital_spectra(geometry, hamiltonian, solver)
+            spectra = _orbital_spectra(geometry, hamiltonian, stages[-1].solver)
             curves, difficulty, sites = curves[:, sites], difficulty[sites], np.arange(len(sites))
         if orbitals:
             states = np.maximum(spectra.values[spins, :, -5:] @ grid.binning(smearing), 0) + 1e-6
             shares = np.moveaxis(states / states.sum(axis=2, keepdims=True), 0, 2)
-        shared = np.array([_sampling_error(geometry) ** 2, 0.0])
-        if error > stages[-1].tolerance:
-            shared += (error / 2) ** 2  # The last step was still taken. A shift of 1 eV changes a curve by about 100%.
-            notes = [f"The levels did not converge: their last step was {error:.2f} eV, which is in the error bars."]
-        own = np.square(hyper.probing_noise) * (
-            solver.noise(geometry.crystal, hyper.image_length) if isinstance(solver, ChebyshevSolver) else 0
-        )
+        curves = np.moveaxis(curves[spins], 0, 2)
         return SiteCurves(
-            sites[geometry.origins], np.moveaxis(curves[spins], 0, 2), shares, difficulty, own, shared, tuple(notes)
+            sites[geometry.origins], curves, shares, difficulty, *_solver_noise(geometry, stages[-1], error)
         )
 
 
@@ -200,35 +191,34 @@ def stages_for(geometry: Geometry, quick: bool = False) -> list[Stage]:
     hyper, atoms, periodic = geometry.hyper, len(geometry.cell), tuple(~geometry.cell.vacuum)
     if atoms > hyper.exact_atoms:
         colours = hyper.probes[0], max(hyper.probes[1], hyper.probed_atoms // atoms)
-        probing = [ChebyshevSolver(*own, periodic) for own in zip(colours, hyper.chebyshev_resolutions, strict=True)]
+        probing = map(ChebyshevSolver, colours, hyper.chebyshev_resolutions, [periodic] * 2)
         return list(map(Stage, probing, hyper.probe_tolerances, hyper.probe_steps))
     solvers = [ExactSolver(geometry.mesh(density)) for density in ("coarse", "medium" if quick else "dense")]
     stages = list(map(Stage, solvers, hyper.level_tolerances, hyper.alloy_steps if quick else hyper.level_steps))
-    return (
-        stages if any(periodic) else [stages[1]._replace(steps=sum(hyper.level_steps))]
-    )  # A particle has one k-point.
+    return stages if any(periodic) else [stages[1]._replace(steps=sum(hyper.level_steps))]  # a particle
 
 
 def _orbital_spectra(geometry: Geometry, hamiltonian: Hamiltonian, solver: Solver) -> Spectra:
     """Solve once more for each atom, since symmetry turns one atom's orbitals into other orbitals of the next."""
-    sites, crystal = geometry.sites, replace(geometry.crystal, sites=np.arange(len(geometry.sites)))
-    each = replace(
-        hamiltonian, crystal=crystal, parameters=hamiltonian.parameters[sites], potentials=hamiltonian.potentials[sites]
-    )
+    crystal = replace(geometry.crystal, sites=np.arange(len(geometry.sites)))
+    parameters, potentials = hamiltonian.parameters[geometry.sites], hamiltonian.potentials[geometry.sites]
+    each = replace(hamiltonian, crystal=crystal, parameters=parameters, potentials=potentials)
     if isinstance(solver, ExactSolver):
         solver = ExactSolver(geometry.without_symmetry(solver.mesh))
     return solver.spectra(each, orbitals=True)
 
 
-def _sampling_error(geometry: Geometry) -> float:
-    """A large cell gets few k-points, which are too few if its atoms are nearly all alike, as in a shaken crystal."""
-    cell = geometry.cell
-    kinds = labels_of(
-        np.c_[
-            12 * cell.neighbour_shares(list(cell.counts)),
-            cell.element_indices,
-            cell.coordination,
-        ]
-    )
+def _solver_noise(geometry: Geometry, stage: Stage, error: float) -> tuple[np.ndarray, np.ndarray, tuple[str, ...]]:
+    """The last three fields of :class:`SiteCurves`, after a last ``stage`` that left this ``error`` in the levels."""
+    cell, hyper, solver = geometry.cell, geometry.hyper, stage.solver
+    probing = solver.noise(geometry.crystal, hyper.image_length) if isinstance(solver, ChebyshevSolver) else 0
+    # A large cell gets few k-points, which are too few if its atoms are nearly all alike, as in a shaken crystal.
+    kinds = labels_of(np.c_[12 * cell.neighbour_shares(list(cell.counts)), cell.element_indices, cell.coordination])
     shortfall = 1 - geometry.mesh_length(len(cell)) / geometry.mesh_length(kinds.max() + 1)
-    return geometry.hyper.sampling_error * max(2 * shortfall - 0.4, 0) * (not cell.vacuum.all())
+    harmless, severe = hyper.mesh_shortfalls
+    sampling = 0.0 if cell.vacuum.all() else hyper.sampling_error * max(shortfall - harmless, 0) / (severe - harmless)
+    shared, notes = np.array([sampling**2, 0.0]), []
+    if error > stage.tolerance:
+        shared += (error / 2) ** 2  # The last step was still taken. A shift of 1 eV changes a curve by about 100%.
+        notes = [f"The levels did not converge: their last step was {error:.2f} eV, which is in the error bars."]
+    return np.square(hyper.probing_noise) * probing, shared, tuple(notes)

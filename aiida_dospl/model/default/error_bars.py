@@ -16,13 +16,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import scipy
 from numpy.typing import ArrayLike
 
-from aiida_dospl.core.curves import Descriptors, norms, smooth
+from aiida_dospl.core.curves import Descriptors, norms, slices, smooth
 from aiida_dospl.core.hyperparameters import Hyperparameters
 from aiida_dospl.model.default.geometry import Geometry
 
+MOST_SIGMAS = 4
+"""In calibration a miss counts as no larger than this many error bars, so that one odd run does not set them all."""
 _MOST_MODES, _CHUNK = 12, 500
 
 
@@ -67,38 +68,20 @@ class Difficulty:
     @classmethod
     def first(cls, hyper: Hyperparameters) -> "Difficulty":
         """Where no library has taught it."""
-        return cls(hyper.first_difficulty, hyper.first_difficulty, 0.3, {})
+        return cls(hyper.first_difficulty, hyper.first_difficulty, hyper.first_shared_error, {})
 
     def of(self, geometry: Geometry, splitting: np.ndarray, hyper: Hyperparameters) -> np.ndarray:
         """(sites, 2): blur and level."""
-        own = causes(geometry, splitting)
-        unknown = hyper.unknown_difficulty * ~np.isin(geometry.symbols, list(self.level)) * bool(self.channels)
-        return np.transpose(
-            [sum(table.get(name, 0) * own[name] for name in own) + unknown for table in (self.blur, self.level)]
-        )
+        found = causes(geometry, splitting)
+        variances = [sum(table.get(name, 0) * found[name] for name in found) for table in (self.blur, self.level)]
+        is_unknown = ~np.isin(geometry.symbols, list(self.level)) & bool(self.channels)  # to a library
+        return np.transpose(variances + hyper.unknown_difficulty * is_unknown)
 
     def of_mean(self, difficulty: np.ndarray, weights: np.ndarray, kinds: np.ndarray) -> tuple[float, float]:
         """Blur and level of a mean with ``weights`` (n,) over sites; sites of one of ``kinds`` (n,) err together."""
         spreads = weights * np.sqrt(difficulty[:, 1])
         level = self.shared * spreads.sum() ** 2 + (1 - self.shared) * (np.bincount(kinds, spreads) ** 2).sum()
         return float(weights @ difficulty[:, 0]), float(level)
-
-
-def fit_variances(rows: Sequence[Mapping[str, float]], misses: np.ndarray) -> dict[str, float]:
-    """The variances, none negative, whose sums over each row's causes best explain its squared miss.
-
-    Each miss is taken to be Gaussian, so the fit is least squares with weights from the last fit's variances.
-    """
-    names = sorted({name for row in rows for name in row})
-    design = np.array([[row.get(name, 0.0) for name in names] for row in rows])
-    # No site is free of error, however well a few cells of its element happened to be predicted.
-    least, expected = np.median(misses**2) / 2, np.full(len(rows), np.mean(misses**2))
-    for _ in range(8):
-        scaled = np.minimum(misses**2 / expected, 16) - least / expected  # cut at four sigma
-        variances = scipy.optimize.nnls(design / expected[:, None], scaled)[0]
-        expected = design @ variances + least
-    variances[names.index("constant")] += least
-    return dict(zip(names, variances.tolist(), strict=True))
 
 
 def steepness(curves: np.ndarray, step: float) -> np.ndarray:
@@ -170,12 +153,11 @@ class ErrorBars:
     def band(self, curves: np.ndarray, errors: np.ndarray) -> np.ndarray:
         """Standard deviations for ``curves`` (m, rows, points) whose l2 norms are ``errors`` (m,) times the curves'."""
         (*shares, width), result = self.hyper.error_shape, np.empty_like(curves)
-        for rows in (slice(start, start + _CHUNK) for start in range(0, len(curves), _CHUNK)):
-            own = curves[rows]
-            parts = *smooth(np.array([own, np.gradient(own, axis=-1) ** 2]), width * own.shape[-1]), np.ones_like(own)
-            shape = sum(
-                s * abs(p) / (abs(p).sum(axis=(1, 2), keepdims=True) + 1e-30)
-                for s, p in zip(shares, parts, strict=True)
-            )
-            result[rows] = np.sqrt(shape) * (errors[rows] * norms(own))[:, None, None]
+        for rows in slices(len(curves), _CHUNK):
+            some = curves[rows]
+            high, steep = abs(smooth(np.array([some, np.gradient(some, axis=-1) ** 2]), width * some.shape[-1]))
+            parts = [
+                part / (part.sum(axis=(1, 2), keepdims=True) + 1e-30) for part in (high, steep, np.ones_like(some))
+            ]
+            result[rows] = np.sqrt(np.tensordot(shares, parts, 1)) * (errors[rows] * norms(some))[:, None, None]
         return result

@@ -16,6 +16,7 @@ from aiida_dospl.core.lmto.hamiltonian import CENTRES, D_WIDTH, EXCHANGE, PARAME
 from aiida_dospl.model.volume import own_radius
 from aiida_dospl.structures.bonds import FULL_WEIGHT
 from aiida_dospl.structures.cell import Cell
+from aiida_dospl.structures.composition import periodic_table
 
 _Named = dict[str, np.ndarray]
 _PRODUCTS = [
@@ -46,9 +47,7 @@ class Metal(NamedTuple):
     @classmethod
     def named(cls, symbol: str, hyper: Hyperparameters) -> "Metal":
         """From pymatgen's periodic table."""
-        from pymatgen.core import Element
-
-        element = Element(symbol)
+        element = periodic_table(symbol)
         return cls(element.group, element.row, float(element.X), own_radius(symbol, hyper.volumes))
 
     @property

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import scipy
 
+from aiida_dospl.core.curves import first_of_each
 from aiida_dospl.core.hyperparameters import Hyperparameters
 from aiida_dospl.core.lmto.exact import mean_value_point
 from aiida_dospl.core.lmto.hamiltonian import FIELDS, Crystal
@@ -50,8 +51,9 @@ class Geometry:
         if len(cell) > hyper.exact_atoms:  # The linear solver has no mesh, so a step or a wire is repeated.
             repeats = np.where(cell.vacuum, 1, np.ceil(hyper.least_period / cell.heights)).astype(int)
             images = np.array(list(np.ndindex(*repeats)))
-            atoms, positions = np.tile(np.arange(len(cell)), len(images)), (images[:, None] + cell.positions) / repeats
-            cell, sites = cell.take(atoms, repeats[:, None] * cell.lattice, positions.reshape(-1, 3)), sites[atoms]
+            positions = ((images[:, None] + cell.positions) / repeats).reshape(-1, 3)
+            atoms = np.tile(np.arange(len(cell)), len(images))
+            cell, sites = cell.take(atoms, repeats[:, None] * cell.lattice, positions), sites[atoms]
         return cls(cell, rotations, sites, origins, metals, hyper)
 
     @property
@@ -62,7 +64,7 @@ class Geometry:
     @cached_property
     def symbols(self) -> np.ndarray:
         """(sites,): each site's element."""
-        return np.array(self.cell.symbols)[np.unique(self.sites, return_index=True)[1]]
+        return np.array(self.cell.symbols)[first_of_each(self.sites)]
 
     def mesh_length(self, sites: int) -> float:
         """The size, in A, of the supercell that the dense mesh stands for if so many ``sites`` differ.
@@ -80,10 +82,8 @@ class Geometry:
         hyper, periodic = self.hyper, ~self.cell.vacuum
         length = hyper.mesh_densities[density] * self.mesh_length(len(self.cell))
         sides = np.linalg.norm(self.cell.lattice, axis=1) * hyper.typical_radius / self.cell.bonds.radius
-        counts, fewer = (
-            np.where(periodic, np.maximum(own / sides + 0.3, 1), 1).astype(int)
-            for own in (length, length * hyper.mean_value_length)
-        )
+        lengths = np.array([[length], [length * hyper.mean_value_length]])
+        counts, fewer = np.where(periodic, np.maximum(lengths / sides + 0.3, 1), 1).astype(int)  # rounded up from .7
         # A shifted mesh is the better one where there are few points, but breaks the symmetry of fcc and hcp.
         ordinary = self.mesh_of(counts, periodic & ((counts % 2 == 0) | (counts == 1)) & (counts < 8))
         if not periodic.any() or 2 * len(ordinary) < fewer.prod():
@@ -105,14 +105,14 @@ class Geometry:
         images = (mesh[:, :3] @ self.rotations).reshape(-1, 3)
         keys = np.minimum(*(np.rint(sign * images * 5040) % 5040 @ 5040 ** np.arange(3) for sign in (1, -1)))
         _, firsts, labels = np.unique(keys, return_index=True, return_inverse=True)
-        return np.c_[
-            images[firsts], np.bincount(labels, np.tile(mesh[:, 3], len(self.rotations))) / len(self.rotations)
-        ]
+        weights = np.bincount(labels, np.tile(mesh[:, 3], len(self.rotations))) / len(self.rotations)
+        return np.c_[images[firsts], weights]
 
     @cached_property
     def crystal(self) -> Crystal:
         """Raises ``LinAlgError`` if some atoms are far too close."""
-        cell, hyper, atoms, pairs = self.cell, self.hyper, np.arange(len(self.cell)), self.cell.surroundings
+        cell, hyper = self.cell, self.hyper
+        atoms, pairs = np.arange(len(cell)), cell.surroundings
         radii, stretches = cell.bonds.lengths / BOND, pairs.stretches(cell.bonds.lengths)
         first, second = np.r_[atoms, pairs.first], np.r_[atoms, pairs.second]
         images = np.r_[np.zeros((len(cell), 3), int), pairs.images]
@@ -121,9 +121,8 @@ class Geometry:
         forth, back = np.lexsort((*images.T, second, first)), np.lexsort((*-images.T, first, second))
         constants[forth] = (constants[forth] + constants[back].swapaxes(1, 2)) / 2
         bonded = bond_weights(stretches)
-        shells = np.c_[
-            np.zeros((2, len(cell))), [bonded, (1 - bonded) * np.interp(stretches, hyper.second_shell, (1, 0))]
-        ]
+        beyond = (1 - bonded) * np.interp(stretches, hyper.second_shell, (1, 0))
+        shells = np.c_[np.zeros((2, len(cell))), [bonded, beyond]]
         pair_arrays = first, second, images, constants, np.r_[0 * atoms, stretches], shells
         return Crystal(cell.lattice, cell.positions, self.sites, radii, *pair_arrays, self._fields())
 
@@ -136,13 +135,9 @@ class Geometry:
         plain = scipy.sparse.csr_array(
             (strengths, (pairs.first, np.arange(len(strengths)))), (len(cell), len(strengths))
         )
-        by_valence, directions = (
-            plain * (valences[pairs.second] - valences[pairs.first]),
-            pairs.vectors / pairs.distances[:, None],
-        )
-        fields = [
-            crystal_field(directions, by_valence if "valence" in name else plain, *FIELDS[name]) for name in FIELDS
-        ]
+        contrast = plain * (valences[pairs.second] - valences[pairs.first])
+        directions = pairs.vectors / pairs.distances[:, None]
+        fields = [crystal_field(directions, contrast if "valence" in name else plain, *FIELDS[name]) for name in FIELDS]
         return np.stack(fields, axis=1, dtype=np.float32)
 
     @cached_property
@@ -189,10 +184,9 @@ def _symmetry(cell: Cell, hyper: Hyperparameters) -> Any:
 
     if len(cell) > hyper.most_atoms:
         return None
-    kinds = 2 * cell.element_indices + cell.antiparallel
     with warnings.catch_warnings(action="ignore"):
         try:
-            structure: Any = cell.lattice, cell.positions, kinds
+            structure: Any = cell.lattice, cell.positions, cell.species
             return spglib.get_symmetry_dataset(structure, hyper.symmetry_tolerance)
         except Exception:  # which class it raises depends on the version
             return None
@@ -203,7 +197,7 @@ def _primitive(cell: Cell, symmetry: Any) -> tuple[Cell, np.ndarray]:
     from ase.geometry import minkowski_reduce
 
     origins = np.arange(len(cell)) if symmetry is None else symmetry.mapping_to_primitive
-    kept = np.unique(origins, return_index=True)[1]
+    kept = first_of_each(origins)
     lattice = np.array(minkowski_reduce(symmetry.primitive_lattice if len(kept) < len(cell) else cell.lattice)[0])
     positions = cell.positions @ cell.lattice @ np.linalg.inv(lattice)
     offsets = (positions - positions[kept][origins] + 0.5) % 1 - 0.5

@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 import scipy
 
-from aiida_dospl.core.curves import estimate_drift, group_means, labels_of, shifted
+from aiida_dospl.core.curves import estimate_drift, first_of_each, group_means, labels_of, shifted, slices
 from aiida_dospl.core.gaussian_process import GaussianProcess, tuned_amplitudes
 from aiida_dospl.core.hyperparameters import Hyperparameters
-from aiida_dospl.model.default.alloys import ideal_cell, with_lattice
+from aiida_dospl.model.default.alloys import ideal_cell, slab_layers, with_lattice
 from aiida_dospl.model.targets import Targets
 from aiida_dospl.model.training import TrainingSet
 from aiida_dospl.model.volume import own_radius
@@ -23,7 +23,7 @@ GEOMETRY = "undercoordination", "second_undercoordination", "strain", "stacking"
 FINEST = 0.0213
 """Sites whose features round to the same multiples of this are one; no simple fraction lies halfway between two."""
 _STACKING: dict[str | None, float] = {"bcc": 1, "hcp": -1}
-_NEW = -1.0
+_NEW = -1.0  # the arrangement of a structure that is no training run
 _CHUNK, _SAMPLE = 1000, 300  # sites at once, and those that stand for a large selection in its variance
 _MANY, _NODES = 200, 2049  # So many compositions of a binary are interpolated between so many.
 
@@ -60,19 +60,14 @@ class Sites:
     def of_cell(cls, cell: Cell, lattice: str | None, elements: Sequence[str]) -> "Sites":
         """A row for each atom. An element that is not among ``elements`` counts in no column."""
         element = (np.array(cell.symbols)[:, None] == np.array(elements)).astype(float)
-        lengths, missing = np.log(cell.bonds.lengths), cell.undercoordination
-        geometry = [missing, 1 - cell.generalised_coordination / FULL_WEIGHT, lengths - lengths.mean()]
+        lengths = np.log(cell.bonds.lengths)
+        geometry = [cell.undercoordination, 1 - cell.generalised_coordination / FULL_WEIGHT, lengths - lengths.mean()]
         is_perfect = len(cell.counts) == 1 and abs(np.array(geometry)).max() < FINEST
-        shared = [
-            _STACKING.get(lattice, 0),
-            missing.mean() * (cell.shape != "bulk"),
-            _NEW * (not is_perfect),
-            not is_perfect,
-        ]
+        exposure = 0 if cell.shape == "bulk" else cell.undercoordination.mean()
+        arrangement, noise = (0, 0) if is_perfect else (_NEW, 1)
+        shared = np.outer([_STACKING.get(lattice, 0), exposure, arrangement, noise], np.ones(len(cell)))
         composition = np.tile(element.mean(axis=0), (len(cell), 1))
-        return cls(
-            element, cell.neighbour_shares(elements), composition, *geometry, *np.outer(shared, np.ones(len(cell)))
-        )
+        return cls(element, cell.neighbour_shares(elements), composition, *geometry, *shared)
 
     def as_alloy(self, fractions: np.ndarray) -> "Sites":
         """The same geometry in a random alloy of these ``fractions``, (elements,)."""
@@ -96,6 +91,12 @@ class Sites:
         """The means of the rows that share each label."""
         return Sites(*(group_means(labels, array) for array in self.arrays.values()))
 
+    def pooled(self, labels: np.ndarray, cell: Cell) -> "Sites":
+        """The same for the atoms of a ``cell``. A mean over more different sites is less noisy."""
+        different = np.unique(np.c_[labels, cell.signatures.round(4)], axis=0)[:, 0].astype(int)
+        merged = self.merged(labels)
+        return replace(merged, noise=merged.noise / np.bincount(different))
+
 
 def geometry_likeness(a: Sites, b: Sites, hyper: Hyperparameters) -> np.ndarray:
     """The factor of the kernel that the geometry gives, (a, b)."""
@@ -114,15 +115,14 @@ def kernel_terms(a: Sites, b: Sites, hyper: Hyperparameters, geometry: np.ndarra
     # Under the root, since spectra change fastest near a pure metal, as the first solute atoms smear its peaks.
     apart = _squares(*(np.sqrt(own.composition + lengths["dilute"]) / lengths["composition"] for own in (a, b)))
     composition = _matern(apart) * geometry
-    apart += _squares(
-        *(own.columns("exposure", "stacking") / [lengths["exposure"], lengths["cell_stacking"]] for own in (a, b))
-    )
+    of_cell = [lengths["exposure"], lengths["cell_stacking"]]
+    apart += _squares(*(sites.columns("exposure", "stacking") / of_cell for sites in (a, b)))
     rough = np.exp(-np.sqrt(apart) / lengths["rough"])
-    own = np.exp(-np.sqrt(apart + (a.arrangement[:, None] - b.arrangement) ** 2) / lengths["own"])
+    private = np.exp(-np.sqrt(apart + (a.arrangement[:, None] - b.arrangement) ** 2) / lengths["own"])
     near = element * _matern(_squares(a.neighbours, b.neighbours) / lengths["neighbours"] ** 2)
-    mean = element * np.where((a.exposure[:, None] > 0) == (b.exposure > 0), 1, 0.2)  # Bulk has a mean of its own.
+    mean = element * np.where((a.exposure[:, None] > 0) == (b.exposure > 0), 1, hyper.bulk_surface_likeness)
     smooth = [near * composition, element * composition, near * geometry, composition]
-    return [*smooth, rough, element * rough, own, element * own, 0 * own, mean]
+    return [*smooth, rough, element * rough, private, element * private, 0 * private, mean]
 
 
 def _squares(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -137,13 +137,11 @@ def _matern(squares: np.ndarray) -> np.ndarray:
 
 def ideal_sites(system: System, training: TrainingSet, hyper: Hyperparameters) -> tuple[Sites, np.ndarray]:
     """The kinds of site in a formula's bulk or slab, and their shares. A slab is like those in training, if any."""
-    alike = [own.cell for own in training.systems if own.cell and system.shape == "slab" == own.shape
-             and own.facet == system.facet and own.lattice in (None, system.lattice)]  # fmt: skip
-    parts = [
-        Sites.of_cell(cell, system.lattice, training.elements)
-        for cell in alike or [ideal_cell(system, training, hyper)]
-    ]
-    sites, shares = joined(parts), np.concatenate([np.full(len(part), 1 / len(part) / len(parts)) for part in parts])
+    slabs = [run for run in training.systems if system.shape == "slab" == run.shape and run.facet == system.facet]
+    cells = [run.cell for run in slabs if run.cell and run.lattice in (None, system.lattice)]
+    cells = cells or [ideal_cell(system, slab_layers(training, hyper), hyper)]
+    sites = joined([Sites.of_cell(cell, system.lattice, training.elements) for cell in cells])
+    shares = np.concatenate([np.full(len(cell), 1 / len(cell) / len(cells)) for cell in cells])
     labels = labels_of(sites.columns(*GEOMETRY[:2]) / FINEST)
     sites = replace(sites, exposure=np.full(len(sites), shares @ sites.exposure))
     return sites.merged(labels), np.bincount(labels, shares)
@@ -177,9 +175,8 @@ class Observations:
             shares.append(share if is_resolved else np.ones(1))
             self._labels.append(labels if is_resolved else None)
         # Each structure gets a number, and so do formulas that would otherwise have to share one curve.
-        twins = labels_of(
-            1e4 * np.array([part.columns("composition", "exposure", "stacking", "arrangement")[0] for part in parts])
-        )
+        cells = [part.columns("composition", "exposure", "stacking", "arrangement")[0] for part in parts]
+        twins = labels_of(1e4 * np.array(cells))
         for number, (part, copies) in enumerate(zip(parts, np.bincount(twins)[twins], strict=True), 1):
             part.arrangement[:] = number * (part.arrangement[0] != 0 or copies > 1)
         self.sites, self.pool = joined(parts), scipy.sparse.block_diag(pools, "csr")
@@ -198,11 +195,7 @@ class Observations:
                 break
         for row, (system, sites, own) in enumerate(zip(training.systems, atoms, labels, strict=True)):
             if system.cell and sites and own is not None:
-                different = np.unique(np.c_[own, system.cell.signatures.round(4)], axis=0)[:, 0].astype(int)
-                merged = sites.merged(own)
-                groups.append(
-                    (replace(merged, noise=merged.noise / np.bincount(different)), np.bincount(own) / len(own), own)
-                )
+                groups.append((sites.pooled(own, system.cell), np.bincount(own) / len(own), own))
             else:
                 formula = with_lattice(system, training, self.hyper)
                 if (kind := (formula.shape, formula.facet, formula.lattice)) not in ideal:
@@ -212,14 +205,13 @@ class Observations:
 
     def gather(self, by_run: Sequence[np.ndarray]) -> np.ndarray:
         """(observations, ...) from each run's curves, (atoms or 1, ...)."""
-        parts = [
-            rows.mean(axis=0)[None]
-            if own is None
-            else group_means(own, np.broadcast_to(rows, (len(own), *rows.shape[1:])))
-            for own, rows in zip(self._labels, by_run, strict=True)
-        ]
+        parts = []
+        for labels, rows in zip(self._labels, by_run, strict=True):
+            labels = np.zeros(len(rows), int) if labels is None else labels
+            parts.append(group_means(labels, np.broadcast_to(rows, (len(labels), *rows.shape[1:]))))
         return np.concatenate(parts)
 
+    @cached_property
     def covariance_terms(self) -> np.ndarray:
         """(terms, observations, observations), with the sites' own noise."""
         terms = kernel_terms(self.sites, self.sites, self.hyper)
@@ -254,39 +246,36 @@ class Regression:
     curves are what a band model misses, which fades to zero away from the runs.
     """
 
-    seen: Observations
+    observed: Observations
     curves: Mapping[str, np.ndarray]
     amplitudes: np.ndarray
     drift: np.ndarray | None
 
     @classmethod
-    def fit(cls, seen: Observations, curves: Mapping[str, np.ndarray], is_residual: bool) -> "Regression":
+    def fit(cls, observed: Observations, curves: Mapping[str, np.ndarray], is_residual: bool) -> "Regression":
         """Tune the amplitudes to the runs' own channel."""
-        hyper, own = seen.hyper, curves[""].reshape(len(curves[""]), -1)
-        expected, values = (
-            (hyper.residual_amplitudes, own) if is_residual else (hyper.amplitudes, own - own.mean(axis=0))
-        )
-        amplitudes = tuned_amplitudes(seen.covariance_terms(), expected, values, hyper.amplitude_evidence)
-        return cls(seen, curves, amplitudes, None if is_residual else _drift(seen))
+        hyper, values = observed.hyper, curves[""].reshape(len(curves[""]), -1)
+        expected = hyper.residual_amplitudes if is_residual else hyper.amplitudes
+        values = values if is_residual else values - values.mean(axis=0)
+        amplitudes = tuned_amplitudes(observed.covariance_terms, expected, values, hyper.amplitude_evidence)
+        return cls(observed, curves, amplitudes, None if is_residual else _drift(observed))
 
     @cached_property
     def process(self) -> GaussianProcess:
         """Of the observations."""
-        return GaussianProcess(np.tensordot(self.amplitudes, self.seen.covariance_terms(), 1))
+        return GaussianProcess(np.tensordot(self.amplitudes, self.observed.covariance_terms, 1))
 
     def _kernel(self, a: Sites, b: Sites, geometry: np.ndarray | None = None) -> np.ndarray:
-        return np.tensordot(self.amplitudes, kernel_terms(a, b, self.seen.hyper, geometry), 1)
+        return np.tensordot(self.amplitudes, kernel_terms(a, b, self.observed.hyper, geometry), 1)
 
     def weights(self, sites: Sites, geometry: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The observations' weights for these sites, (sites, observations), and the variance that they explain."""
-        return self.process.predict((self.seen.pool @ self._kernel(sites, self.seen.sites, geometry).T).T)
+        return self.process.predict((self.observed.pool @ self._kernel(sites, self.observed.sites, geometry).T).T)
 
     def predict(self, weights: np.ndarray, fractions: np.ndarray, channel: str) -> np.ndarray:
         """(n, rows, points), from the ``weights`` of sites in cells with these ``fractions``, (n or 1, elements)."""
-        if self.drift is not None:
-            weights = (
-                weights + (1 - weights.sum(axis=1, keepdims=True)) / weights.shape[1]
-            )  # the rest is the mean curve
+        if self.drift is not None:  # What the weights leave goes to the mean curve.
+            weights = weights + (1 - weights.sum(axis=1, keepdims=True)) / weights.shape[1]
         curves = np.tensordot(weights, self.curves[channel], 1)
         if self.drift is not None and self.drift.any() and not channel:
             origin, moved, returned = self._moving
@@ -298,27 +287,24 @@ class Regression:
     def _moving(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The mean composition, the part of each curve that drifts, moved there, and the same moved back again."""
         assert self.drift is not None
-        fractions = self.seen.training.fractions[self.seen.owners]
+        fractions = self.observed.training.fractions[self.observed.owners]
         shifts = np.tensordot(fractions - (origin := fractions.mean(axis=0)), self.drift, 1)
-        moved = shifted(self.seen.hyper.drift["share"] * self.curves[""], -shifts)
+        moved = shifted(self.observed.hyper.drift["share"] * self.curves[""], -shifts)
         return origin, moved, shifted(moved, shifts)
 
     def left_out(self, channel: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """What is missed of each run's whole curve without its fold; its expected variance, and that with no runs."""
-        seen, curves = self.seen, self.curves[channel]
+        observed, curves = self.observed, self.curves[channel]
         values = (curves if self.drift is None else curves - curves.mean(axis=0)).reshape(len(curves), -1)
-        misses, variances = self.process.left_out(values, seen.folds[seen.owners], seen.totals)
-        return (
-            misses.reshape(-1, *curves.shape[1:]),
-            variances,
-            np.vecdot(seen.totals @ self.process.covariance, seen.totals),
-        )
+        misses, variances = self.process.left_out(values, observed.folds[observed.owners], observed.totals)
+        prior = np.vecdot(observed.totals @ self.process.covariance, observed.totals)
+        return misses.reshape(-1, *curves.shape[1:]), variances, prior
 
     def of_atoms(self, atoms: Sites) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """A label for each atom; for each label the weights, and the variance left and with no runs, (labels, 2)."""
         labels = labels_of(1e6 * atoms.columns("element", "neighbours", *GEOMETRY))
-        sites = atoms.take(np.unique(labels, return_index=True)[1])
-        parts = [self.weights(sites.take(slice(start, start + _CHUNK))) for start in range(0, len(sites), _CHUNK)]
+        sites = atoms.take(first_of_each(labels))
+        parts = [self.weights(sites.take(rows)) for rows in slices(len(sites), _CHUNK)]
         weights, explained = map(np.concatenate, zip(*parts, strict=True))
         prior = np.full(len(sites), self.amplitudes.sum() - self.amplitudes[-2] * (1 - sites.noise[0]))
         return labels, weights, np.c_[prior - explained, prior]
@@ -330,13 +316,13 @@ class Regression:
         sample, shares = atoms.take(order[picks]), counts / _SAMPLE
         sample = replace(sample, element=np.c_[sample.element, 1 - sample.element.sum(axis=1)])  # for other elements
         prior = shares @ self._kernel(sample, sample) @ shares + self.amplitudes[-2] * atoms.noise.mean() / different
-        covariance = self.seen.pool @ (shares @ self._kernel(atoms.take(order[picks]), self.seen.sites))
+        covariance = self.observed.pool @ (shares @ self._kernel(atoms.take(order[picks]), self.observed.sites))
         return float(prior - self.process.predict(covariance)[1]), float(prior)
 
 
-def _drift(seen: Observations) -> np.ndarray:
+def _drift(observed: Observations) -> np.ndarray:
     """From each element's curves, or else from whole cells', where a band that grows could pass for one that moves."""
-    training, rows = seen.training, []
+    training, rows = observed.training, []
     resolved = [own for own in training.spectra if own.material.cell and own.site_values is not None]
     for spectrum in resolved or training.spectra:
         system = spectrum.material
@@ -344,14 +330,14 @@ def _drift(seen: Observations) -> np.ndarray:
             kind = f"{element} {system.assumed_shape} {system.facet}"
             rows.append((system.fractions_of(training.elements), spectrum.select(element).values, kind))
     fractions, curves, kinds = map(np.array, zip(*rows, strict=True))
-    return estimate_drift(fractions, curves, kinds, **seen.hyper.drift)
+    return estimate_drift(fractions, curves, kinds, **observed.hyper.drift)
 
 
 class RegressedAlloys:
     """Formulas without a band model: every site has the alloy's mean neighbours."""
 
     def __init__(self, regression: Regression) -> None:
-        self.regression, self.training, self.hyper = regression, regression.seen.training, regression.seen.hyper
+        self.regression, self.training, self.hyper = regression, regression.observed.training, regression.observed.hyper
         self._sites: dict[Hashable, tuple[Sites, np.ndarray]] = {}
         self._line: dict[Hashable, tuple[np.ndarray, np.ndarray, np.ndarray]] = {}
 
@@ -377,13 +363,12 @@ class RegressedAlloys:
         regression, amplitudes = self.regression, self.regression.amplitudes
         if selection.sites == "surface":
             shares = shares * (sites.undercoordination >= min(EXPOSED, sites.undercoordination.max()))
-        shares, own = shares / shares.sum(), np.array(self.training.elements) == selection.element
-        element = np.broadcast_to(own, fractions.shape) * 1.0 if selection.element else fractions
+        shares, is_selected = shares / shares.sum(), np.array(self.training.elements) == selection.element
+        element = np.broadcast_to(is_selected, fractions.shape) * 1.0 if selection.element else fractions
         alloys = sites.as_alloy(fractions[0]).take(np.zeros(len(fractions), int))
         alloys = replace(alloys, element=element, neighbours=fractions, composition=fractions)
-        weights, explained = regression.weights(
-            alloys, shares @ geometry_likeness(sites, regression.seen.sites, self.hyper)
-        )
+        likeness = shares @ geometry_likeness(sites, regression.observed.sites, self.hyper)
+        weights, explained = regression.weights(alloys, likeness)
         # The kernel of each alloy with itself, term by term.
         same, geometry = (element**2).sum(axis=1), shares @ geometry_likeness(sites, sites, self.hyper) @ shares
         terms = [*[same * geometry] * 3, geometry, 1, same, 1, same, 0, same]

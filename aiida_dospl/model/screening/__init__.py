@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import scipy
 
+from aiida_dospl.core.curves import slices
 from aiida_dospl.errors import InputError
 from aiida_dospl.model.model import Model
 from aiida_dospl.model.predictions import Predictions
@@ -151,26 +152,21 @@ class Search:
         misses, millers = self._misses(columns[self.by]), [miller for miller, _ in self.batches]
         surfaces = np.array([self.options.surfaces.index(miller) for miller in millers])[columns["batch"]]
         order = np.lexsort([columns["candidate"], surfaces, misses.round(12)])  # ties keep the order of the request
-        candidates, batches, extrapolated = (
-            columns.pop(name)[order] for name in ("candidate", "batch", "extrapolated")
-        )
+        candidates, batches = columns.pop("candidate")[order], columns.pop("batch")[order]
         pairs = zip(candidates, batches, strict=True) if self.names else ()
-        # The library's cells are no runs of the user's, which would need no check.
-        runs = [] if self.model.training.is_library else self.model.training.systems
-        runs = [system for system in runs if system.fractions.keys() <= set(self.elements)]
+        runs = [run for run in self.model.training.user_systems if run.fractions.keys() <= set(self.elements)]
+        trained = np.reshape([run.fractions_of(self.elements) for run in runs], (-1, len(self.elements)))
         reached = None if self.target is None else bool(misses[order[0]] <= self.options.tolerance)
         found = Screen(
             elements=self.elements,
             fractions=self.fractions[candidates],
-            extrapolated=extrapolated,
+            extrapolated=columns.pop("extrapolated")[order],
             system_index=batches.astype(np.int32),
             figures={name: column[order] for name, column in columns.items()},
             systems=[batch.system for _, batch in self.batches],
             names=np.array([_on_surface(self.names[row], millers[batch]) for row, batch in pairs], dtype=str),
             next_rows=np.zeros(0, dtype=int),
-            training_fractions=np.reshape(
-                [system.fractions_of(self.elements) for system in runs], (-1, len(self.elements))
-            ),
+            training_fractions=trained,
             options=self.options,
             target=self.target,
             reference=self.like.name if self.like else None,
@@ -214,7 +210,7 @@ class Search:
         """
         band = None if self.by == "sigma" else many.descriptors()
         squares, size = np.zeros(len(many)), _BLOCK_VALUES // std[0].size + 1
-        for rows in (slice(start, start + size) for start in range(0, len(many), size)):
+        for rows in slices(len(many), size):
             trials = np.maximum(many.values[rows] + std[rows] * self._error_shapes[:, None], 0)
             if band:
                 moved = getattr(replace(band, values=trials), self.by)
@@ -246,7 +242,7 @@ def _check_goal(model: Model, by: str, target: float | str | None, like: Spectru
 
 def _elements(model: Model, systems: list[System], options: ScreenOptions) -> list[str]:
     """The columns of the candidates' compositions: those asked for or else the runs', and those of a list."""
-    asked = sorted(set(options.elements)) or ([] if model.training.is_library else model.elements)
+    asked = sorted(set(options.elements)) or model.training.user_elements
     if not (asked or systems):
         raise InputError(f"The model has {len(model.elements)} metals: name those to screen (--elements, elements=).")
     return elements_of([*systems, *(System({element: 1}) for element in asked)], asked, model.method.elements)
@@ -291,8 +287,7 @@ def _grid_step(limits: Limits, options: ScreenOptions) -> float:
 
 def _distinct_surfaces(model: Model, millers: Sequence[Miller]) -> tuple[Miller, ...]:
     """One of each set of indices that are equivalent on all of the model's lattices, as they give one curve."""
-    lattices = {system.lattice for system in model.training.systems} if len(millers) > 1 else set()
-    lattices = lattices - {"hcp"} if model.training.is_library else lattices
+    lattices = {system.lattice for system in model.training.user_systems} or {"fcc"} if len(millers) > 1 else set()
     kept = {tuple(canonical_miller(miller, lattice) for lattice in lattices): miller for miller in sorted(millers)}
     return tuple(sorted(kept.values()))
 
@@ -335,4 +330,4 @@ def _constraints(found: Screen) -> list[str]:
         and options.at_least.get(element) != options.at_most.get(element)
         and abs(best.get(element, 0) - bound) < 0.999 * (options.step or 1e-6)
     ]
-    return [f"The best lies on the limit of {join_words(active)}: a better one may lie beyond."] * bool(active)
+    return [f"The best lies on the limit of {join_words(active)}: a better one may lie beyond."] if active else []

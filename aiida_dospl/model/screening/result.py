@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from aiida_dospl.core.curves import UNITS
+from aiida_dospl.core.curves import UNITS, slices
 from aiida_dospl.errors import InputError
 from aiida_dospl.model.settings import Names, PredictOptions
 from aiida_dospl.output import Result
@@ -224,11 +224,10 @@ class Screen(Result):
         yield ["rank", "name", "miller", "lattice", *self.elements, *ranked, "extrapolated", check]
         checked, lattices = set(self.next_rows.tolist()), [system.lattice or "" for system in self.systems]
         millers = ["({} {} {})".format(*system.miller) if system.miller else "" for system in self.systems]
-        for start in range(0, len(self), _TABLE_BLOCK):
-            rows = slice(start, start + _TABLE_BLOCK)
+        for rows in slices(len(self), _TABLE_BLOCK):
             numbers = np.column_stack([self.fractions[rows], *(self.figures[name][rows] for name in ranked)]).tolist()
             flags = zip(numbers, self.system_index[rows].tolist(), self.extrapolated[rows].tolist(), strict=True)
-            for row, (values, index, beyond) in enumerate(flags, start):
+            for row, (values, index, beyond) in enumerate(flags, rows.start):
                 formula = format_formula(dict(zip(self.elements, values, strict=False)))
                 name = formula + self._surfaces[index] if self.is_grid else str(self.names[row])
                 yield [row + 1, name, millers[index], lattices[index], *values, int(beyond), int(row in checked)]

@@ -16,6 +16,7 @@ from aiida_dospl.calculations.recording import step
 from aiida_dospl.errors import InputError
 from aiida_dospl.nodes import structure_node
 from aiida_dospl.structures.cell import Cell
+from aiida_dospl.structures.composition import periodic_table
 from aiida_dospl.structures.design import antiparallel_moments
 from aiida_dospl.structures.system import System
 from aiida_dospl.workflows.dos.settings import DftSettings, check_code, count_ranks, job_options
@@ -48,10 +49,7 @@ def kpoint_mesh(cell: Cell, spacing: float, at_least: int = 1) -> tuple[int, ...
 
 def slab_heights(cell: Cell) -> np.ndarray:
     """(atoms,), the fractional coordinate across the vacuum; continuous through a slab that crosses the cell's face."""
-    wrapped = cell.positions[:, cell.vacuum.argmax()] % 1
-    planes = np.sort(wrapped)
-    bottom = planes[(np.diff(planes, append=planes[0] + 1).argmax() + 1) % len(planes)]
-    return np.where(wrapped < bottom, wrapped + 1, wrapped)
+    return cell.unwrapped @ np.linalg.inv(cell.lattice)[:, cell.vacuum.argmax()]
 
 
 def slab_centre(cell: Cell) -> float:
@@ -205,10 +203,8 @@ class InputSet(ABC):
 
         They hold the electrons, the empty part of each d and f shell, and as many states as free electrons would have.
         """
-        from pymatgen.core import Element
-
         bound = 0.0
-        for element in map(Element, self.cell.symbols):
+        for element in map(periodic_table, self.cell.symbols):
             empty_d = min(10, 12 - element.group) if element.row >= 4 and element.group < 12 else 0
             empty_f = 14 if element.is_lanthanoid or element.is_actinoid else 0
             bound += (valence[element.symbol] + empty_d + empty_f) / 2

@@ -181,7 +181,8 @@ def parallel_flags(ranks: int, kpoints: int, planes: int) -> list[str]:
     """
     choices = [pools for pools in range(1, min(ranks, kpoints) + 1) if ranks % pools == 0]
     pools = next((pools for pools in choices if 2 * ranks <= planes * pools), choices[-1])
-    return ["-nk", str(pools)] * (pools > 1) + ["-pd", ".true."] * (ranks > planes * pools)
+    flags = ["-nk", str(pools)] if pools > 1 else []
+    return [*flags, "-pd", ".true."] if ranks > planes * pools else flags
 
 
 class QeDosWorkChain(DosWorkChain):
