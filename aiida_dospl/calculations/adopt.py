@@ -255,7 +255,8 @@ def _site_curves(spins: list[Any], cell: Cell, points: int) -> dict[str, np.ndar
             distances = cell.distances_to(np.linalg.solve(cell.lattice.T, orbital["position"]))
             if distances.min() > _SAME_PLACE:
                 raise InputError("The projections are of another structure than the pw.x run: rerun projwfc.x.")
-            names, curve = ["spdf"[orbital["angular_momentum"]]], projections.get_array(f"pdos_array_{index}")
+            names = ["spdf"[orbital["angular_momentum"]]]
+            curve = projections.get_array(f"pdos_array_{index}")
             if names == ["d"] and orbital["_orbital_type"].endswith("realhydrogen"):  # as only a collinear run has
                 names.append(D_ORBITALS[orbital["magnetic_number"]])
             for name in names:

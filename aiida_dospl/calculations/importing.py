@@ -95,11 +95,11 @@ def _place(job: ImportJob, spectrum: Spectrum, outcome: Outcome, members: dict, 
     facts = spectrum.fingerprint, spectrum.quantity, spectrum.material, spectrum.settings, job.given_label
     checksum = spectrum.sources[0].get("sha256", spectrum.fingerprint)
     marks = {"origin": request_key(job.origin), "content": request_key(*facts), "checksum": checksum}
-    for pk, (label, own) in members.items():
-        if own["content"] == marks["content"]:
+    for pk, (label, stored) in members.items():
+        if stored["content"] == marks["content"]:
             outcome.status, outcome.pk, outcome.label = "unchanged", pk, label
             return
-    outcome.replaces = [pk for pk, (_, own) in members.items() if own.items() & marks.items()]
+    outcome.replaces = [pk for pk, (_, stored) in members.items() if stored.items() & marks.items()]
     for pk in outcome.replaces:
         outcome.status = "replaced"
         del members[pk]

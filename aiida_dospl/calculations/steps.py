@@ -77,7 +77,8 @@ def fit(digitized: orm.ArrayData, bands: orm.ArrayData, basis: orm.ArrayData) ->
 
 def _method(digitized: orm.ArrayData, **parts: orm.ArrayData) -> Any:
     """The method with the parts that it has learned. Those of other spectra or settings would give a wrong model."""
-    training, learned = opened(digitized, "digitized"), {kind: opened(node, kind) for kind, node in parts.items()}
+    training = opened(digitized, "digitized")
+    learned = {kind: opened(node, kind) for kind, node in parts.items()}
     for kind, node in parts.items():
         if parent(node, "digitized").base.attributes.get("fingerprint") != training.fingerprint:
             source = f"other spectra or settings than {name_of(digitized)}"

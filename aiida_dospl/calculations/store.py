@@ -63,13 +63,15 @@ def store_predictions(
     """
     chosen, requests = PredictOptions.of(options).as_dict(), []
     for system, name in zip_longest(systems, names):  # All are checked before the first is computed.
-        node, own, name = system_node(system), chosen.copy(), name if isinstance(system, Cell) else None
+        node = system_node(system)
+        asked = chosen.copy()
+        name = name if isinstance(system, Cell) else None
         if isinstance(system, System) and not system.cell:  # The formula's node cannot hold these.
-            own.update(miller=own["miller"] or system.miller, lattice=own["lattice"] or system.lattice)
-        inputs = {"model": steps.current(model), "system": node, "options": orm.Dict(own)}
+            asked.update(miller=asked["miller"] or system.miller, lattice=asked["lattice"] or system.lattice)
+        inputs = {"model": steps.current(model), "system": node, "options": orm.Dict(asked)}
         target = steps.target_of(**inputs)
         origin = node if node is system or node.is_stored else name
-        key = request_key(inputs["model"], target.system, own, origin, __version__)
+        key = request_key(inputs["model"], target.system, asked, origin, __version__)
         requests.append((inputs, key, _title(name or target.system, chosen), name and _title(target.system, chosen)))
     predictions = []
     for inputs, key, title, by_system in requests:

@@ -52,14 +52,15 @@ def verify(node: Any) -> dict[str, Any]:
     outcome = "damaged" if largest >= TOLERANCE else "verified" if is_comparable else "method changed"
     finite = {name: gap if gap < math.inf else None for name, gap in (differences | {"largest": largest}).items()}
     figures = {"largest": finite.pop("largest"), "differences": finite, "tolerance": TOLERANCE}
-    made_with, trained_with = (own.creator.base.attributes.get("version", {}).get("plugin") for own in (node, model))
+    made_with, trained_with = (made.creator.base.attributes.get("version", {}).get("plugin") for made in (node, model))
     about = {"pk": node.pk, "model": model.pk, "spectra": len(spectra), "trained_with": trained_with}
     return about | figures | {"made_with": made_with, "outcome": outcome, "verified": outcome == "verified"}
 
 
 def _of_training(model: orm.Node, stored: Model, spectra: list[Any]) -> tuple[dict[str, float], Model]:
     """A model against its spectra and against a new fit, which is returned. An outdated one has no fit to compare."""
-    settings, prior = parent(parent(lookup.first_version(model), "digitized"), "settings"), lookup.prior_of(model)
+    settings = parent(parent(lookup.first_version(model), "digitized"), "settings")
+    prior = lookup.prior_of(model)
     chosen = Settings.of(settings.get_dict() | {"prior": None})
     training = check_runs(spectra, chosen, stored.training.prior).digitize()
     same = stored.settings == training.settings and stored.elements == training.elements
@@ -77,8 +78,12 @@ def _of_bundled(model: orm.Node) -> dict[str, float]:
     """The pretrained model and its library against the file that this release bundles."""
 
     def gap(node: orm.Node, bundled: Record) -> float:
-        own = node_to_record(node)
-        return _of_arrays(own.arrays, bundled.arrays) if own.attributes == clean_value(bundled.attributes) else math.inf
+        stored = node_to_record(node)
+        return (
+            _of_arrays(stored.arrays, bundled.arrays)
+            if stored.attributes == clean_value(bundled.attributes)
+            else math.inf
+        )
 
     bundled = Record.load(PRETRAINED_FILE)
     return {"bundled model": gap(model, bundled), "library": gap(parent(model, "digitized"), bundled.part("training"))}
@@ -87,14 +92,14 @@ def _of_bundled(model: orm.Node) -> dict[str, float]:
 def _of_result(node: Any, model: orm.ArrayData, is_outdated: bool) -> dict[str, float]:
     """A result against the same step with another ``model``; or, if outdated, its figures against its own curves."""
     if is_outdated:
-        own = from_node(node)
+        result = from_node(node)
         if kind_of(node) == "screen":
             return {}  # It holds no curves.
-        is_same = getattr(own, "fingerprint", None) == node.base.attributes.get("fingerprint", None)
-        return {"figures against curves": max(_of_predictions(node, to_node(own)).values()) if is_same else math.inf}
+        is_same = getattr(result, "fingerprint", None) == node.base.attributes.get("fingerprint", None)
+        return {"figures against curves": max(_of_predictions(node, to_node(result)).values()) if is_same else math.inf}
     inputs = node.creator.base.links.get_incoming(orm.Data).nested() | {"model": model}
     # `predict` does both of the paper's stages, and solves what it finds in no table.
-    inputs = {link: own for link, own in inputs.items() if link != "surfaces" and kind_of(own) != "table"}
+    inputs = {link: given for link, given in inputs.items() if link != "surfaces" and kind_of(given) != "table"}
     if kind_of(node) == "screen":
         return _of_screens(from_node(node), steps.search_of(**inputs).run())
     stack = steps.predict_many if "targets" in inputs else steps.predict_surfaces
@@ -133,8 +138,8 @@ def _of_models(stored: Model, again: Model) -> float:
             amounts = {e: one.fractions.get(e, 0) + other.fractions.get(e, 0) for e in again.elements}
             systems.append(System({e: x for e, x in amounts.items() if x}, shape=one.shape, miller=one.miller))
     else:
-        systems = [replace(own.cell, lattice=own.cell.lattice * _STRETCH) if own.cell else own for own in systems]
-    gaps = [_of_curves(_curves(stored, own), expected) for own in systems if (expected := _curves(again, own))]
+        systems = [replace(run.cell, lattice=run.cell.lattice * _STRETCH) if run.cell else run for run in systems]
+    gaps = [_of_curves(_curves(stored, system), expected) for system in systems if (expected := _curves(again, system))]
     return max(gaps, default=math.inf)
 
 
@@ -164,5 +169,7 @@ def _of_screens(stored: Screen, again: Screen) -> dict[str, float]:
         return [found.fractions[order], *(None if column is None else column[order] for column in figures)]
 
     figures = max(_difference(one, other, 1) for one, other in zip(columns(stored), columns(again), strict=True))
-    one, other = (own.values if again.target is None else abs(own.values - again.target) for own in (stored, again))
+    one, other = (
+        found.values if again.target is None else abs(found.values - again.target) for found in (stored, again)
+    )
     return {"candidates' figures": figures, "ranking": _difference(one, other, 1)}

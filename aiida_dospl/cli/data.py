@@ -112,7 +112,8 @@ def adopt_command(processes: list[str], sources: list[str], group: str, as_json:
     columns = "process", "status", "pk", "label", "system", "band_centre"
     lines = table([[row.get(name) for name in columns] for row in rows], columns)
     lines += [f"{row['process']}: {note}" for row in rows for note in row["notes"]]
-    adopted, verb = sum(row["status"] != "refused" for row in rows), "would be" if choices["dry_run"] else "are"
+    adopted = sum(row["status"] != "refused" for row in rows)
+    verb = "would be" if choices["dry_run"] else "are"
     emit(rows, [*lines, f"{adopted} of {len(rows)} {verb} in the group {group}."], as_json)
     if adopted < len(rows):
         sys.exit(1)

@@ -97,7 +97,8 @@ def _experiment(plot: Path, replace: bool) -> dict[str, dict]:
     cell, rows, curves = lookup.parent(reference, "system"), {}, []
     for name, model, system in ("default", default, FORMULA), ("paper", paper, FORMULA), ("structure", default, cell):
         (prediction,) = store.store_predictions(model, [system])
-        score, given = store.store_score(prediction, reference), "the structure" if system is cell else "the formula"
+        score = store.store_score(prediction, reference)
+        given = "the structure" if system is cell else "the formula"
         rows[name] = {figure: score.base.attributes.get(figure) for figure in ("method", "sigma")}
         rows[name] |= {"given": given, "model": model.pk, "prediction": prediction.pk, "score": score.pk}
         curves.append(convert.from_node(prediction))

@@ -70,11 +70,11 @@ def _sketch(cells: Any, add: Any, training: Any, effort: Any, covered: Any = ())
     from aiida_dospl.structures.design import has_two_orders
     from aiida_dospl.structures.system import System
 
-    (formulas, own), settings = read_added(add), Settings.of(training)
+    (formulas, files), settings = read_added(add), Settings.of(training)
     design = picking.design_for(cells, settings, effort)
-    recipes = picking.training_set(design, formulas, [*covered, *(System.of(cell) for _, cell in own)], effort)
+    recipes = picking.training_set(design, formulas, [*covered, *(System.of(cell) for _, cell in files)], effort)
     structures = {recipe.name: recipe.build() for recipe in recipes}
-    for name, cell in own:
+    for name, cell in files:
         if name in structures:
             raise InputError(f"Two structures are named {name}: rename one's file.")
         structures[name] = sort(cell.to_structure().to_ase_atoms())
@@ -236,7 +236,9 @@ def _builder(choices: dict[str, Any]) -> Any:
     def take(*names: str) -> dict[str, Any]:
         return given({name: choices.pop(name) for name in names})
 
-    elements, start, extend = split_elements(choices.pop("elements")), choices.pop("start"), choices.pop("extend")
+    elements = split_elements(choices.pop("elements"))
+    start = choices.pop("start")
+    extend = choices.pop("extend")
     formulas, cells = read_added(choices.pop("add"))
     structures = [structure_node(cell) for _, cell in cells]
     for structure, (name, _) in zip(structures, cells, strict=True):

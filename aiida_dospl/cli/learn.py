@@ -74,7 +74,8 @@ def predict_command(
     """
     names, systems = zip(*named, strict=True)
     paths = options.given({kind: choices.pop(kind) for kind in ("site_table", "adsorption_sites")})
-    is_stack, choices = len(systems) >= STACK_FROM or (export and len(systems) > 1), options.given(choices)
+    is_stack = len(systems) >= STACK_FROM or (export and len(systems) > 1)
+    choices = options.given(choices)
     if paths:
         nodes = _with_sites(model, named, paths, overwrite, choices)
     elif is_stack:
@@ -89,8 +90,8 @@ def predict_command(
         plotting.save_figure(figure, plot, overwrite)
     facts, texts = zip(*map(describe.describe, nodes), strict=True)
     if len(nodes) > 1:
-        for name, own, text in zip(names, facts, texts, strict=True):
-            own["given_as"], text[0] = name, f"{name}: {text[0]}"
+        for name, about, text in zip(names, facts, texts, strict=True):
+            about["given_as"], text[0] = name, f"{name}: {text[0]}"
     emit(facts, (line for text in texts for line in text), as_json)
 
 

@@ -242,8 +242,8 @@ def _read_systems(ctx: click.Context, param: click.Parameter, texts: Sequence[st
             named.append(_structure_node(text) if _PK_OR_UUID.fullmatch(text) else (text, text))
             continue
         for name, cell in _cells(Path(text)):
-            own = path / name if path.is_dir() and name != path.name else path
-            named.append((name if path.is_dir() and len(paths) == 1 else own.relative_to(root).as_posix(), cell))
+            full = path / name if path.is_dir() and name != path.name else path
+            named.append((name if path.is_dir() and len(paths) == 1 else full.relative_to(root).as_posix(), cell))
     return named
 
 
@@ -268,7 +268,9 @@ def _cells(path: Path) -> list[tuple[str, Any]]:
 
     found = [path]
     if path.is_dir() and not is_calculation(path):
-        found = sorted(own for own in path.iterdir() if is_calculation(own) or _STRUCTURE_FILE.fullmatch(own.name))
+        found = sorted(
+            entry for entry in path.iterdir() if is_calculation(entry) or _STRUCTURE_FILE.fullmatch(entry.name)
+        )
     if not found:
         raise InputError(f"{path} holds no POSCAR, .vasp, .cif or .xyz file: give a folder that does.")
     return [(name(entry.resolve()), read_structure(entry)) for entry in found]

@@ -128,12 +128,12 @@ def _draw(nodes: list[Any], kind: str | None = None, **given: Any) -> Any:
         cure = f"{kind} plot: choose from {', '.join(plots)}" if plots else "plot: plot what was made from it"
         raise InputError(f"{lookup.name_of(node)} is a {own_kind}, which has no {cure}.")
     if extra := min(given.keys() - _OPTIONS.get(kind, set()), default=None):
-        owners = " or ".join(name for name, own in _OPTIONS.items() if extra in own)
+        owners = " or ".join(name for name, taken in _OPTIONS.items() if extra in taken)
         raise InputError(f"--{_FLAGS.get(extra, extra)} belongs to the {owners} plot, not to {kind}: leave it out.")
     if not nodes[1:]:
         return plots[kind](thing, node, **given)
     if kind == "histogram":
-        return plotting.plot_histogram([convert.from_node(own, "dos", "prediction") for own in nodes], **given)
+        return plotting.plot_histogram([convert.from_node(each, "dos", "prediction") for each in nodes], **given)
     if kind != "curves":
         raise InputError(f"The {kind} plot shows one node: give one.")
     return _together(nodes, **given)
@@ -161,7 +161,7 @@ def _together(nodes: list[Any], **given: Any) -> Any:
         return _spectra(things[0], **given)
     curves = [curve for thing in things for curve in (thing if isinstance(thing, Iterable) else [thing])]
     computed = [row for row, curve in enumerate(curves) if curve.prediction is None]
-    if len(computed) == 1 and "reference" not in given and len({own.material.composition for own in curves}) == 1:
+    if len(computed) == 1 and "reference" not in given and len({curve.material.composition for curve in curves}) == 1:
         given["reference"], names = curves.pop(row := computed[0]), list(given.get("names", ()))
         given["names"] = names[:row] + names[row + 1 :] + names[row : row + 1]
     return _spectra(curves, **given)
@@ -190,7 +190,9 @@ def report_command(node: Any, output: Path | None, overwrite: bool) -> None:
     from aiida_dospl.plotting.pages import report, structure_report
 
     node = _current(node)
-    kind, thing, path = lookup.kind_of(node), convert.from_node(node), output or Path(f"report-{node.pk}.html")
+    kind = lookup.kind_of(node)
+    thing = convert.from_node(node)
+    path = output or Path(f"report-{node.pk}.html")
     with writing(path, overwrite) as partial:
         if kind == "dos":
             page = structure_report(thing, trace(node))

@@ -152,9 +152,11 @@ def _run_table(runs: list[Row], shared_settings: Row) -> list[str]:
         source = ", ".join(f"{file['name']} {file['sha256'][:12]}" for file in run["sources"]) or "no file"
         if job := run["calculation"]:
             source = f"{job['process']} {job['pk']}, {'@'.join(filter(None, [job['code'], job['computer']]))}"
-        own = {name: value for name, value in run["settings"].items() if name not in (*shared_settings, "fermi_energy")}
+        apart = {
+            name: value for name, value in run["settings"].items() if name not in (*shared_settings, "fermi_energy")
+        }
         names = {"pk": run["pk"], "spectrum": run["label"] or None, "system": _system(run), "distance": run["distance"]}
-        return names | {"source": source.rstrip(", "), "own settings": format_settings(own)}
+        return names | {"source": source.rstrip(", "), "own settings": format_settings(apart)}
 
     return filled_table([cells(run) for run in runs])
 

@@ -103,9 +103,9 @@ def _reference(name: str, model: Any) -> Any:
         if os.path.exists(name):  # noqa: PTH110
             raise InputError(f"{name} is a file or folder: `import` it, and give its label to --like.") from None
         runs = lookup.training_spectra(model) if model.is_stored else []
-        if len(own := [node for node in runs if node.label == name]) != 1:
+        if len(trained := [node for node in runs if node.label == name]) != 1:
             raise
-        return own[0]
+        return trained[0]
 
 
 def _write_structures(model: Any, found: Any, folder: Path, atoms: int | None, overwrite: bool) -> tuple[list, list]:

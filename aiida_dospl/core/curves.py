@@ -164,9 +164,9 @@ class Descriptors:
         """(..., m): how far each of ``changes`` (m, spins, bins) to the values moves the centre, to first order."""
         widths = np.diff(self._inside)
         moments = np.tile([widths, widths * centres_of(self._inside)], self.values.shape[-2]).T
-        own, added = (rows.reshape(*rows.shape[:-2], -1) @ moments for rows in (self.values, changes))
+        before, added = (rows.reshape(*rows.shape[:-2], -1) @ moments for rows in (self.values, changes))
         with np.errstate(divide="ignore", invalid="ignore"):
-            return (added[:, 1] - own[..., 1:] / own[..., :1] * added[:, 0]) / own[..., :1]
+            return (added[:, 1] - before[..., 1:] / before[..., :1] * added[:, 0]) / before[..., :1]
 
     @cached_property
     def band_width(self) -> np.ndarray:
@@ -237,11 +237,14 @@ def estimate_drift(fractions: np.ndarray, curves: np.ndarray, kinds: np.ndarray,
     first, second = _gabriel_pairs(fractions, kinds[kept])
     if not len(first):
         return drift
-    curves, steps = smooth(curves, constants["detail"] * points), fractions[second] - fractions[first]
-    directions, region = steps / (steps**2).sum(axis=1, keepdims=True), constants["region"] * points
+    curves = smooth(curves, constants["detail"] * points)
+    steps = fractions[second] - fractions[first]
+    directions = steps / (steps**2).sum(axis=1, keepdims=True)
+    region = constants["region"] * points
     for _ in range(_DRIFT_STEPS):
         shifts = np.tensordot(steps, drift, 1)
-        forth, back = shifted(curves[first], shifts / 2), shifted(curves[second], -shifts / 2)
+        forth = shifted(curves[first], shifts / 2)
+        back = shifted(curves[second], -shifts / 2)
         slopes = np.gradient(forth + back, axis=-1) / 2
         normal = np.tensordot(directions[:, :, None] * steps[:, None], smooth(slopes**2, region), (0, 0))
         right = np.tensordot(directions.T, smooth(slopes * (forth - back + slopes * shifts), region), 1)

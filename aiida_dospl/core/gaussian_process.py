@@ -39,10 +39,11 @@ class GaussianProcess:
         weights = self.precision @ values
         misses, variances = np.zeros((len(means), values.shape[1])), np.zeros(len(means))
         for group in np.unique(groups):
-            own = np.flatnonzero(groups == group)
-            solved = np.linalg.solve(self.precision[np.ix_(own, own)], means[:, own].T).T
-            rows = np.flatnonzero(means[:, own].any(axis=1))
-            misses[rows], variances[rows] = solved[rows] @ weights[own], np.vecdot(solved, means[:, own])[rows]
+            members = np.flatnonzero(groups == group)
+            solved = np.linalg.solve(self.precision[np.ix_(members, members)], means[:, members].T).T
+            rows = np.flatnonzero(means[:, members].any(axis=1))
+            misses[rows] = solved[rows] @ weights[members]
+            variances[rows] = np.vecdot(solved, means[:, members])[rows]
         return misses, variances
 
 
@@ -55,9 +56,10 @@ def tuned_amplitudes(terms: np.ndarray, expected: Sequence[float], values: np.nd
     amplitudes = np.array(expected, dtype=float)
     for _ in range(_TUNING_STEPS):
         precision = GaussianProcess(np.tensordot(amplitudes, terms, 1)).precision
-        weights, free = precision @ values, len(values) - amplitudes[-1] * np.vdot(precision, terms[-1])
+        weights = precision @ values
+        free = len(values) - amplitudes[-1] * np.vdot(precision, terms[-1])
         scale = np.vdot(weights, values) / max(free, 1) + 1e-300
-        seen, due = (amplitudes * np.tensordot(terms, own, 2) for own in (weights @ weights.T / scale, precision))
+        seen, due = (amplitudes * np.tensordot(terms, matrix, 2) for matrix in (weights @ weights.T / scale, precision))
         amplitudes[:-1] *= ((evidence * seen + expected / amplitudes) / (evidence * due + 1))[:-1] ** 0.8
     return amplitudes
 
@@ -104,13 +106,14 @@ class StructuredRidge:
 
     def solve(self, start: np.ndarray, cells: np.ndarray | None = None) -> np.ndarray:
         """By preconditioned conjugate gradients from ``start``; ``cells`` is a mask of those that count."""
-        design, root = self.design if cells is None else self.design * cells[self.owners, None], self.diagonal**0.5
+        design = self.design if cells is None else self.design * cells[self.owners, None]
+        root = self.diagonal**0.5
         ends = np.cumsum([block.size // block.shape[1] for block in self.blocks])[:-1]
 
         def normal(flat: np.ndarray) -> np.ndarray:
             point = flat.reshape(root.shape) / root
             sites = np.split((design @ single(point @ self.parameters.T)).ravel(), ends)
-            forces = [block @ own.reshape(len(block), -1, 1) for block, own in zip(self.blocks, sites, strict=True)]
+            forces = [block @ part.reshape(len(block), -1, 1) for block, part in zip(self.blocks, sites, strict=True)]
             force = np.concatenate(forces, axis=None).reshape(len(design), -1)
             return ((point + design.T @ force @ self.parameters) / root).ravel()
 

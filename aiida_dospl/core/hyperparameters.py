@@ -313,8 +313,8 @@ class Hyperparameters:
 
     def for_refit(self, runs: int, magnetic: bool) -> "Hyperparameters":
         """Those of a fit to so many runs, ``magnetic`` or not, that starts from a prior."""
-        own = self if magnetic else replace(self, occupation_smearing=self.refit_occupation_smearing)
+        hyper = self if magnetic else replace(self, occupation_smearing=self.refit_occupation_smearing)
         if runs > self.few_runs:
-            return own
+            return hyper
         spreads = self.refit_parameter_spreads | self.few_run_spreads
-        return replace(own, count_noise=self.few_run_count_noise, refit_parameter_spreads=spreads)
+        return replace(hyper, count_noise=self.few_run_count_noise, refit_parameter_spreads=spreads)

@@ -166,15 +166,15 @@ def _spin(spectra: Sequence[Spectrum]) -> Listing | None:
 
 def _is_magnet(run: Spectrum, polarised: Sequence[tuple[Spectrum, bool]]) -> bool:
     """Whether an unpolarised run should have had moments. Polarised runs of its alloy tell, or else its elements."""
-    own, near = run.material.fractions, []
-    magnets = [element for element, share in own.items() if share > _MAGNETS.get(element, 1)]
+    shares, near = run.material.fractions, []
+    magnets = [element for element, share in shares.items() if share > _MAGNETS.get(element, 1)]
     for other, has_moments in polarised:
         theirs = other.material.fractions
-        if theirs.keys() == own.keys():
-            if not has_moments and magnets and all(theirs[element] >= own[element] for element in magnets):
+        if theirs.keys() == shares.keys():
+            if not has_moments and magnets and all(theirs[element] >= shares[element] for element in magnets):
                 return False  # Even an alloy that is richer in the magnetic elements has no moments.
             same_shape = other.material.assumed_shape == run.material.assumed_shape
-            if same_shape and max(abs(theirs[element] - own[element]) for element in own) < _NEAR:
+            if same_shape and max(abs(theirs[element] - shares[element]) for element in shares) < _NEAR:
                 near.append(has_moments)
     return all(near) if near else bool(magnets)
 

@@ -49,7 +49,7 @@ class Domain:
     @cached_property
     def resolved(self) -> list[System]:
         """The training structures that have site spectra."""
-        return [own.material for own in self.training.spectra if own.material.cell and own.site_values is not None]
+        return [run.material for run in self.training.spectra if run.material.cell and run.site_values is not None]
 
     def hull(self, runs: np.ndarray) -> Hull:
         """The compositions that these runs span."""
@@ -99,7 +99,7 @@ class Domain:
             return [targets]
         nearest = np.zeros(len(targets), dtype=int)
         if len(names) > 1:  # In a tie the commoner lattice wins, as it comes first.
-            gaps = [self._gaps(targets, targets.members[[own == name for own in lattices]]) for name in names]
+            gaps = [self._gaps(targets, targets.members[[lattice == name for lattice in lattices]]) for name in names]
             nearest = np.round(gaps, 9).argmin(axis=0)
         why = "that of the nearest training system"
         return [targets.take(nearest == index).on_lattice(names[index], why) for index in np.unique(nearest)]
@@ -149,7 +149,8 @@ class Domain:
             return targets
         absent = targets.fractions[outside.argmax()] * ~self.training.fractions[runs].any(axis=0)
         if absent.any():  # Only runs of another shape or surface have it.
-            element, kinds = targets.elements[absent.argmax()], {self.training.systems[row].facet for row in runs}
+            element = targets.elements[absent.argmax()]
+            kinds = {self.training.systems[row].facet for row in runs}
             kind = f"{format_miller(facet)} slabs" if (facet := kinds.pop()) and not kinds else None
             kind = kind or _PLURALS[self.training.systems[runs[0]].assumed_shape]
             cause = f"{targets.name(outside)} has {element}, and the training {kind} have none"
@@ -180,7 +181,8 @@ class Domain:
         if targets.options.lattice and not system.cell and system.lattice not in stated:
             known = ", ".join(sorted(filter(None, stated))) or "no known lattice"
             raise InputError(f"No training system is {system.lattice} (they have {known}): leave the lattice out.")
-        (lattice,), possible = _possible_lattices(system), [_possible_lattices(other) for other in others]
+        (lattice,) = _possible_lattices(system)
+        possible = [_possible_lattices(other) for other in others]
         alike = runs[[lattice in names for names in possible]]
         kind, cure = system.lattice or "on no fcc, bcc or hcp lattice", "add a run on its lattice"
         if not len(alike):
@@ -235,8 +237,8 @@ def _possible_lattices(system: System) -> set[str | None]:
     """A formula's lattice is that which all its metals have, or else any. A particle with none is twinned fcc."""
     if system.lattice or system.cell:
         return {system.lattice or ("fcc" if system.shape == "particle" else None)}
-    own = {own_lattice(element) for element in system.fractions}
-    return own if len(own) == 1 and None not in own else {*LATTICES, None}
+    native = {own_lattice(element) for element in system.fractions}
+    return native if len(native) == 1 and None not in native else {*LATTICES, None}
 
 
 def _opposite_pairs(symbols: Sequence[str], moments: np.ndarray, least: float) -> set[frozenset[str]]:

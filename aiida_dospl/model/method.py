@@ -100,7 +100,7 @@ class Basis:
     def to_record(self) -> Record:
         """The arrays and attributes that are stored."""
         attributes = {"representation": self.representation, "components": self.coefficients.shape[-1]}
-        return Record("basis", attributes, {own.name: getattr(self, own.name) for own in fields(self)})
+        return Record("basis", attributes, {part.name: getattr(self, part.name) for part in fields(self)})
 
     @staticmethod
     def from_record(record: Record) -> "Basis":

@@ -214,7 +214,9 @@ class Model(Result):
         self, batches: Sequence[Targets], estimate: Callable[[Targets], Estimate] | None = None
     ) -> Predictions:
         """The other half of :meth:`predict_many`. The batches' ``rows`` must count from zero without gaps."""
-        count, options, shape = sum(map(len, batches)), batches[0].options, self.training.values.shape[1:]
+        count = sum(map(len, batches))
+        options = batches[0].options
+        shape = self.training.values.shape[1:]
         elements = batches[0].elements
         fractions, values = np.empty((count, len(elements))), np.empty((count, *shape))
         extrapolated, case_index = np.empty(count, dtype=bool), np.empty(count, dtype=int)

@@ -104,16 +104,16 @@ def _on_one_facet(
         structural = np.c_[coordination / 12, mixing][:, ["cn" in names, "f_mix" in names]]
         return Features(fractions, fractions if "composition" in names else d_shell, structural)
 
-    systems, own = [training.systems[row] for row in runs], training.fractions[runs]
+    systems, trained = [training.systems[row] for row in runs], training.fractions[runs]
     (coordination, mixing), merge = bonding(systems), _merge_replicates(systems, target)
-    known = features(merge @ own, merge @ coordination, merge @ mixing)
+    known = features(merge @ trained, merge @ coordination, merge @ mixing)
 
     # A formula is a random alloy, with the coordination number of the nearest system on its lattice.
     new_mixing = 1 - (fractions**2).sum(axis=1) if target.mixing is None else np.full(len(fractions), target.mixing)
     new_coordination = np.full(len(fractions), np.nan if target.coordination is None else target.coordination)
     if target.coordination is None and "cn" in names:
         alike = [row for row, other in enumerate(systems) if other.lattice == target.lattice] or list(range(len(runs)))
-        new_coordination = coordination[alike][((fractions[:, None] - own[alike]) ** 2).sum(axis=2).argmin(axis=1)]
+        new_coordination = coordination[alike][((fractions[:, None] - trained[alike]) ** 2).sum(axis=2).argmin(axis=1)]
     return interpolation_weights(known, features(fractions, new_coordination, new_mixing)) @ merge
 
 
@@ -126,8 +126,8 @@ def _merge_replicates(systems: Sequence[System], target: System) -> np.ndarray:
     merge = np.zeros((len(groups), len(systems)))
     for row, columns in enumerate(groups):
         if target.shape == "particle" and target.coordination and all(systems[column].cell for column in columns):
-            own = bonding([systems[column] for column in columns])[0].round(6)
-            values, which, repeats = np.unique(own, return_inverse=True, return_counts=True)
+            bonds = bonding([systems[column] for column in columns])[0].round(6)
+            values, which, repeats = np.unique(bonds, return_inverse=True, return_counts=True)
             place = np.interp(target.coordination, values, np.arange(len(values)))
             merge[row, columns] = np.maximum(1 - abs(which - place), 0) / repeats[which]
         else:
@@ -160,7 +160,7 @@ def interpolation_weights(known: Features, new: Features) -> np.ndarray:
 
 def _between_two(hull: Hull, known: Features, new: Features) -> np.ndarray:
     """Equation (5): each feature places the target between the two systems around it, and their mean is taken."""
-    x, new_x = (hull.coordinates(own.fractions)[:, 0] for own in (known, new))
+    x, new_x = (hull.coordinates(side.fractions)[:, 0] for side in (known, new))
     order = np.argsort(x)
     upper = np.clip(np.searchsorted(x[order], new_x), 1, len(x) - 1)
     low, high = order[upper - 1], order[upper]

@@ -76,7 +76,7 @@ class _Uncertainty:
         draws = np.random.default_rng(0).dirichlet(np.ones(len(design.elements)), _TARGETS // 2)
         mixes = [dict(zip(design.elements, x, strict=True)) for x in (*draws, *draws[:, ::-1])]
         surfaces: Any = [{"shape": "slab", "miller": tuple(miller)} for miller in design.millers] or [{}]
-        alloys = [System(mix, lattice=usual_lattice(design, mix), **own) for mix in mixes for own in surfaces]
+        alloys = [System(mix, lattice=usual_lattice(design, mix), **surface) for mix in mixes for surface in surfaces]
         self._ideal: dict[Any, Sites] = {}
         parts = [self._sites(system, number) for number, system in enumerate(alloys + systems)]
         sites = joined(parts)
@@ -104,8 +104,8 @@ class _Uncertainty:
 
     def _explained(self, rows: np.ndarray, of: np.ndarray) -> np.ndarray:
         """(rows, of): a square root of the covariance that observing ``rows`` explains."""
-        own = self.covariance[rows]
-        return np.linalg.solve(np.linalg.cholesky(own[:, rows]), own[:, of])
+        covariance = self.covariance[rows]
+        return np.linalg.solve(np.linalg.cholesky(covariance[:, rows]), covariance[:, of])
 
     def gain(self, other: int) -> float:
         """The share of the prior variance that one of the ``others`` would remove."""
@@ -170,7 +170,9 @@ def best_first(
     while left := {index for index in left if orders[index] <= runs}:
         yield (best := min(sorted(left), key=rank))
         uncertainty.observe(uncertainty.rows[best])
-        left, runs, unseen = left - {best}, runs - orders[best], unseen - groups[best][0].fractions.keys()
+        left = left - {best}
+        runs = runs - orders[best]
+        unseen = unseen - groups[best][0].fractions.keys()
 
 
 def _picks(
@@ -214,7 +216,9 @@ def training_set(design: Design, named: Iterable[str], covered: Sequence[System]
     runs = math.ceil(_RUNS_PER_ELEMENT * len(design.elements)) + len(design.millers[1:])
     # A formula gets the lattice of its nearest run, so the first few alloys keep to that of the equimolar one.
     lattice = usual_lattice(design, dict.fromkeys(design.elements, 1))
-    groups = (own for own in _candidates(design, _SIZES) if own[0].lattice == lattice or len(own[0].counts) == 1)
+    groups = (
+        group for group in _candidates(design, _SIZES) if group[0].lattice == lattice or len(group[0].counts) == 1
+    )
     return [recipe for group in _picks(design, known, groups, effort, runs) for recipe in group] + chosen
 
 

@@ -56,12 +56,12 @@ class TrainingSet:
         structures = systems_to_record(systems)
         arrays = {"axis": spectra[0].axis, "values": np.array([spectrum.values for spectrum in spectra])}
         curves = [
-            {f"channel_{name}": rows for name, rows in own.channels.items()}
-            | ({} if own.site_values is None else {"site_values": own.site_values})
-            for own in spectra
+            {f"channel_{name}": rows for name, rows in run.channels.items()}
+            | ({} if run.site_values is None else {"site_values": run.site_values})
+            for run in spectra
         ]
-        for name in {name for own in curves for name in own}:
-            arrays[name] = np.concatenate([own[name] for own in curves if name in own])
+        for name in {name for run in curves for name in run}:
+            arrays[name] = np.concatenate([run[name] for run in curves if name in run])
         attributes = {
             "settings": settings.as_dict(),
             "method": settings.method,
@@ -110,7 +110,7 @@ class TrainingSet:
             return self._record.arrays[name][sum(map(count, before)) :][: count(entry)].astype(float)
 
         channels = {
-            name: curves(f"channel_{name}", lambda own, name=name: own["channels"].get(name, 0))  # type: ignore[misc]
+            name: curves(f"channel_{name}", lambda run, name=name: run["channels"].get(name, 0))  # type: ignore[misc]
             for name in entry.get("channels", ())
         }
         sites = curves("site_values", itemgetter("sites")) if entry["sites"] else None
@@ -200,7 +200,8 @@ class CheckedRuns:
             )
         for spectrum in self.spectra:
             spectrum.check_grid(edges, self.settings.broadening)
-            first, last = np.searchsorted(spectrum.axis, edges[0], "right"), np.searchsorted(spectrum.axis, edges[-1])
+            first = np.searchsorted(spectrum.axis, edges[0], "right")
+            last = np.searchsorted(spectrum.axis, edges[-1])
             if spectrum.values[:, max(first - 1, 0) : last + 1].max() <= 0 and not spectrum.channels:
                 raise InputError(
                     f"The {spectrum.value_name} of {spectrum.name} is zero throughout the window: "
@@ -225,7 +226,7 @@ class CheckedRuns:
         """Bin the spectra."""
         edges, broadening = grid_edges(self.settings), self.settings.broadening
         binned = [spectrum.on_grid(edges, broadening, self.keep_sites) for spectrum in self.spectra]
-        origins = [own.fingerprint for own in self.spectra]
+        origins = [run.fingerprint for run in self.spectra]
         return TrainingSet.of(binned, origins, self.settings, self.fingerprint, self.prior)
 
 

@@ -119,7 +119,9 @@ def scan(samples: Iterable[Spectrum], settings: Settings | Model, **options: Any
     chosen = ScanOptions.of(options)
     trials = scan_trials(list(samples), settings, chosen)
     sets = [(setting, value, runs.digitize()) for setting, value, runs in trials]
-    finest = max((own for setting, _, own in sets if setting == "grid"), key=lambda own: len(own.axis), default=None)
+    finest = max(
+        (trial for setting, _, trial in sets if setting == "grid"), key=lambda trial: len(trial.axis), default=None
+    )
     rows = []
     for setting, value, training in sets:
         _LOG.info("Scanning %s = %d", setting, value)
@@ -152,7 +154,8 @@ def make_folds(training: TrainingSet, most: int) -> tuple[list[list[int]], np.nd
     A whole composition is left out at once, or its replicates would give it away. End members cannot be interpolated,
     and get folds of their own, so that the others are not tested without them.
     """
-    units, ends = grouped(training.systems, lambda system: system.composition), np.zeros(len(training), dtype=bool)
+    units = grouped(training.systems, lambda system: system.composition)
+    ends = np.zeros(len(training), dtype=bool)
     if len(units) > 1:
         domain = Domain(training)
         for runs in (np.array(rows) for facets in domain.places.values() for rows in facets.values()):

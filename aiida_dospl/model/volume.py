@@ -49,8 +49,8 @@ class Volumes:
     def radius(self, system: System) -> tuple[float, float]:
         """The radius that a formula or structure should have, and its variance."""
         systems, spreads = [*self.systems, system], self.spreads
-        elements = sorted({element for own in systems for element in own.fractions})
-        fractions = np.array([own.fractions_of(elements) for own in systems])
+        elements = sorted({element for each in systems for element in each.fractions})
+        fractions = np.array([each.fractions_of(elements) for each in systems])
         pure, shrunk = (
             np.array([own_radius(element, volumes) for element in elements])
             for volumes in (self.hyper.volumes, self.hyper.volumes | self.hyper.solute_volumes)
@@ -59,27 +59,27 @@ class Volumes:
         vegard = fractions @ pure + hard * (fractions @ (shrunk - pure))
         # The shortest bonds set the radius, so that of a non-metal can only be learned.
         unsure = np.where(np.isin(elements, list(NON_METALS)), 2.0, spreads["element"])
-        missing = np.array([own.cell.undercoordination.mean() if own.cell else 0.0 for own in systems])
+        missing = np.array([each.cell.undercoordination.mean() if each.cell else 0.0 for each in systems])
         missing[-1] = missing[-1] if system.cell or not self.systems else self._missing_like(system, missing[:-1])
-        bcc = np.array([own.lattice == "bcc" for own in systems])
+        bcc = np.array([each.lattice == "bcc" for each in systems])
         apart = np.linalg.norm(fractions[:, None] - fractions, axis=2)
         covariance = fractions * unsure**2 @ fractions.T + spreads["mixing"] ** 2 * (1 + 2 * apart) * np.exp(-2 * apart)
         covariance += spreads["surface"] ** 2 * np.outer(missing, missing) * (1 + fractions @ fractions.T) / 2
         covariance += spreads["functional"] ** 2 + spreads["lattice"] ** 2 * np.outer(bcc, bcc)
         covariance += np.diag([spreads["twinned" if _has_fivefold_axis(s) else "arrangement"] ** 2 for s in systems])
         weights, explained = GaussianProcess(covariance[:-1, :-1]).predict(covariance[-1, :-1])
-        radii = np.array([own.cell.bonds.radius for own in self.systems if own.cell])
+        radii = np.array([run.cell.bonds.radius for run in self.systems if run.cell])
         return float(vegard[-1] + weights @ (radii - vegard[:-1])), float(covariance[-1, -1] - explained)
 
     def _missing_like(self, formula: System, missing: np.ndarray) -> float:
         """The share of bonds that the training cells of a formula's shape lack."""
-        alike = [own.shape == formula.assumed_shape for own in self.systems]
+        alike = [run.shape == formula.assumed_shape for run in self.systems]
         return float(missing[alike].mean()) if any(alike) else 0.0
 
     def compare(self, system: System) -> Volume | None:
         """How a structure's volume compares with the implied one; None for a compound unlike the training cells."""
         assert system.cell
-        shares = {tuple(own.fractions_of(sorted(NON_METALS)).round(6)) for own in (*self.systems, system)}
+        shares = {tuple(each.fractions_of(sorted(NON_METALS)).round(6)) for each in (*self.systems, system)}
         if not NON_METALS.isdisjoint(system.fractions) and (system.shape != "bulk" or len(shares) > 1):
             return None
         implied, variance = self.radius(system)

@@ -61,10 +61,10 @@ def gather(model: orm.Node, label: str | None = None) -> tuple[orm.Group, set[in
     if group and not group.base.extras.get(MARK, False):
         raise InputError(f"The group {label} exists and holds other things: give another --group.")
     models = lookup.with_renewals(model)
-    references = query_from(own.pk for own in models)
+    references = query_from(version.pk for version in models)
     references.append(orm.CalcFunctionNode, with_incoming="start", edge_filters={"label": {"!==": "prior"}}, tag="step")
     references.append(orm.ArrayData, with_outgoing="step", filters={KIND: {"in": SPECTRA}})
-    results = [result for own in models for result in results_of(own, RESULTS)]
+    results = [result for version in models for result in results_of(version, RESULTS)]
     members = {*models, *lookup.training_spectra(model), *results, *references.all(flat=True)}
     archived = get_nodes_export([node.pk or 0 for node in chain(members, group.nodes if group else ())])["nodes"]
     private = private_data(archived)
@@ -95,7 +95,7 @@ def private_data(pks: Collection[int]) -> dict[str, list[str]]:
             if b"\0" not in piece and piece[:256].isascii():
                 found.update(_in_text(piece.decode(errors="replace")))
     lines = sorted({(kind, " ".join(text.split())) for kind, text in found})
-    return {kind: [line for own, line in lines if own == kind and line] for kind in PRIVATE}
+    return {kind: [line for its_kind, line in lines if its_kind == kind and line] for kind in PRIVATE}
 
 
 def _people_and_machines(pks: Collection[int]) -> list[Any]:

@@ -141,8 +141,8 @@ def _members_named(name: str, members: list[orm.ArrayData], group: orm.Group) ->
         with suppress(InputError):
             wanted = System.of(name).fractions
             for node in members:
-                own = node.base.attributes.get("fractions", {})
-                if own.keys() == wanted.keys() and all(abs(own[e] - wanted[e]) < _SAME_FRACTION for e in own):
+                shares = node.base.attributes.get("fractions", {})
+                if shares.keys() == wanted.keys() and all(abs(shares[e] - wanted[e]) < _SAME_FRACTION for e in shares):
                     found.append(node)
     if not found:
         raise InputError(f"No member of {group.label} has the label, pk or composition {name!r}: correct --exclude.")

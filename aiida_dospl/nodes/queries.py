@@ -71,7 +71,7 @@ def find(
         filters.append({"or": [{"attributes.sigma": {">=": float(min_sigma)}}, passing]})
     query = orm.QueryBuilder().append(orm.ArrayData, filters={"and": filters}, tag="node", project="*")
     if model is not None:
-        makers = among(own.pk for own in with_renewals(model))
+        makers = among(version.pk for version in with_renewals(model))
         query.append(orm.CalcFunctionNode, with_outgoing="node", tag="step")
         query.append(orm.Node, with_outgoing="step", filters=makers, edge_filters={"label": "model"}, tag="model")
     if group is not None:

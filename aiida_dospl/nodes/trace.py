@@ -23,31 +23,31 @@ def trace(node: orm.Node) -> dict[str, Any]:
     change, then by the angle between the surfaces. ``dft_settings`` are those that all training runs share.
     ``priors`` are the models that it started from, and ``library`` has the cells of the pretrained one, nearest first.
     """
-    own = _row(node.pk, node.uuid, node.label, node.base.attributes.all)
-    if kind := own["kind"]:
-        Record.from_header(own["attributes"], {}, name_of(node))  # refuses a newer format
-    inputs = _inputs(own) if kind and kind not in SPECTRA else {}
-    model, picked = _first("model", own, *inputs.values()), _inputs(inputs.get("system"))
+    traced = _row(node.pk, node.uuid, node.label, node.base.attributes.all)
+    if kind := traced["kind"]:
+        Record.from_header(traced["attributes"], {}, name_of(node))  # refuses a newer format
+    inputs = _inputs(traced) if kind and kind not in SPECTRA else {}
+    model, picked = _first("model", traced, *inputs.values()), _inputs(inputs.get("system"))
     screen = _first("screen", *picked.values()) if "rank" in picked else None
-    lineage = _lineage(model or _first("digitized", own, *inputs.values()))
+    lineage = _lineage(model or _first("digitized", traced, *inputs.values()))
     digitized = _first("digitized", *lineage)
     training = [row for row in _inputs(digitized).values() if row["kind"] in SPECTRA]
     library = next((row for row in lineage if row["kind"] == "digitized" and not _inputs(row)), None)
-    reference = own if kind in SPECTRA else (_inputs(screen) or inputs).get("reference")
+    reference = traced if kind in SPECTRA else (_inputs(screen) or inputs).get("reference")
     references = [reference] if reference and "sources" in reference["attributes"] else []
 
-    subject = own["attributes"]["best"][0] if kind == "screen" else own["attributes"] if kind else {}
+    subject = traced["attributes"]["best"][0] if kind == "screen" else traced["attributes"] if kind else {}
     jobs = _jobs([row["pk"] for row in training + references])
     runs, compared = ([_run(row, jobs.get(row["pk"]), subject) for row in rows] for rows in (training, references))
     cells = sorted((_run(cell, None, subject) for cell in _cells(library)), key=lambda run: _remoteness(run, subject))
-    made = [row["pk"] for row in (own if kind else None, inputs.get("system"), screen, *lineage) if row]
+    made = [row["pk"] for row in (traced if kind else None, inputs.get("system"), screen, *lineage) if row]
     superseded = bool(model and is_superseded(model["label"]))
     if model:
         sigma, settings = model_sigmas([model["pk"]]).get(model["pk"]), model["attributes"]["settings"]
         model = _summary(model) | {"settings": settings, "sigma": sigma, "superseded": superseded}
     title = kind or getattr(node, "process_label", None) or type(node).__name__
     return {
-        "node": _summary(own) | {"kind": title, "superseded": superseded},
+        "node": _summary(traced) | {"kind": title, "superseded": superseded},
         "options": inputs["options"]["attributes"] if "options" in inputs else None,
         "screen": screen and _summary(screen) | {"rank": picked["rank"]["attributes"]["value"]},
         "model": model,

@@ -73,7 +73,8 @@ def plot_map(
     start, end = (system.fractions_of(elements) for system in ends)
     trained = np.unique([system.fractions_of(elements) for system in model.training.systems], axis=0)[::-1]
     many = model.predict_many([ends[0].at(elements, start + step * (end - start)) for step in steps], **options)
-    first, marks = many[0], np.clip((trained - start) @ (end - start) / ((end - start) ** 2).sum(), 0, 1)
+    first = many[0]
+    marks = np.clip((trained - start) @ (end - start) / ((end - start) ** 2).sum(), 0, 1)
     marks = marks[abs(start + np.outer(marks, end - start) - trained).max(axis=1) < 5e-3]  # those on the line
     label = f"position between\n{style.typeset(first.material.formula)} and {style.typeset(many[-1].material.formula)}"
     if len(present := np.flatnonzero(start + end)) == 2:  # a binary's axis is the fraction of its second element
@@ -130,7 +131,7 @@ def plot_ternary(trained: Model | Validation, scores: Sequence[Score] = (), ax: 
     _draw_triangle(ax, elements)
     few, scale = sum(map(len, errors.values())) <= 30, Normalize(vmin=0)
     for role, group in errors.items():
-        points, means = np.array(list(group)) @ _CORNERS, [np.mean(own) for own in group.values()]
+        points, means = np.array(list(group)) @ _CORNERS, [np.mean(sigmas) for sigmas in group.values()]
         marker, size = {"test": ("*", 170), _END_MEMBER: ("s", 70)}.get(role, ("o", 70))
         look = style.Look(marker=marker, s=size if few else size / 3.5, ec="black", lw=0.6, zorder=4, label=role)
         if role in ("test", _LEFT_OUT):
@@ -216,7 +217,7 @@ def _screen_line(screen: Screen, axes: Any, title: str) -> Figure:
 def _screen_triangles(screen: Screen, axes: Any, title: str) -> Figure:
     count = len(screen.cases)
     panels = style.panels(axes, count, (1.3 + 3.9 * count, 4.7))
-    points, trained = (_varied(screen, own) @ _CORNERS for own in (screen.fractions, screen.training_fractions))
+    points, trained = (_varied(screen, rows) @ _CORNERS for rows in (screen.fractions, screen.training_fractions))
     levels = MaxNLocator(14, steps=[1, 2, 5, 10]).tick_values(np.nanmin(screen.values), np.nanmax(screen.values))
     for index, (ax, case) in enumerate(zip(panels, screen.cases, strict=True)):
         _draw_triangle(ax, screen.varied)
@@ -255,8 +256,8 @@ def _mark(ax: Axes, screen: Screen, points: np.ndarray, rows: np.ndarray, best: 
 
 def _varied(screen: Screen, fractions: np.ndarray) -> np.ndarray:
     """The fractions of the screened elements, in those compositions that hold no others."""
-    own = fractions[:, [screen.elements.index(element) for element in screen.varied]]
-    return own[own.sum(axis=1) > 1 - 1e-4]
+    screened = fractions[:, [screen.elements.index(element) for element in screen.varied]]
+    return screened[screened.sum(axis=1) > 1 - 1e-4]
 
 
 def _name(screen: Screen, row: int) -> str:

@@ -47,20 +47,20 @@ def plot_prediction(
     if len(curves) > MOST_CURVES:
         raise InputError(f"{len(curves)} curves cannot be told apart over a reference: give at most {MOST_CURVES}.")
     (ax,) = style.panels(ax)
-    own, methods = _legend_names(curves), [method_of(curve) for curve in curves]
+    labels, methods = _legend_names(curves), [method_of(curve) for curve in curves]
     title = name_of(prediction) if len(set(map(name_of, curves))) == 1 else ""
     if title and all(methods) and len(set(methods)) == len(curves):
-        own = methods if others else ["predicted"]
+        labels = methods if others else ["predicted"]
     if reference is None:
-        _draw(ax, curves, _given(names, own), _view(curves), window)
+        _draw(ax, curves, _given(names, labels), _view(curves), window)
         return style.finish(ax, title)
     view = _view([*curves, shown := aligned(prediction, reference)[1]])
     origin = "DFT" if isinstance(reference, Dos) and reference.prediction is None else "reference"
     label = origin if reference.name == str(prediction.material) else f"{origin}: {name_of(reference)}"
-    *own, label = _given(names, [*own, label])
+    *labels, label = _given(names, [*labels, label])
     _fill(ax, shown.axis, 0, view @ shown.values, label=label, **_GROUND)
-    own = [f"{own[i]}, {style.SIGMA} = {similarity(curve, reference):.3f}" for i, curve in enumerate(curves)]
-    _draw(ax, curves, own, view, window)
+    labels = [f"{labels[i]}, {style.SIGMA} = {similarity(curve, reference):.3f}" for i, curve in enumerate(curves)]
+    _draw(ax, curves, labels, view, window)
     return style.finish(ax, title)
 
 
@@ -205,14 +205,14 @@ def _legend_names(curves: Sequence[Spectrum]) -> list[str]:
     """The curves' names. If two are equal, the methods, the predictions' labels, or else numbers tell them apart."""
     mixed = len({curve.prediction is None for curve in curves}) > 1
     channels = [curve.channel for curve in curves]
-    own = [style.joined(name_of(c), channels[i] if len(set(channels)) > 1 else "") for i, c in enumerate(curves)]
+    named = [style.joined(name_of(c), channels[i] if len(set(channels)) > 1 else "") for i, c in enumerate(curves)]
     for details in (
         ["predicted" if mixed and curve.prediction else "" for curve in curves],
         [method_of(curve) for curve in curves],
         [style.plain(curve.label) if curve.prediction else "" for curve in curves],
         [f"curve {index + 1}" for index in range(len(curves))],
     ):
-        if len(set(names := list(map(style.joined, own, details)))) == len(curves):
+        if len(set(names := list(map(style.joined, named, details)))) == len(curves):
             break
     return names
 
@@ -235,11 +235,11 @@ def check_window(window: Window, low: float, high: float) -> tuple[float, float]
     return start, end
 
 
-def _given(names: Sequence[str], own: Sequence[str]) -> list[str]:
+def _given(names: Sequence[str], ours: Sequence[str]) -> list[str]:
     """The user's names for the legend, or else our own."""
-    if names and len(names) != len(own):
-        raise InputError(f"There are {len(names)} names for {len(own)} curves: give one each.")
-    return [style.plain(name) for name in names] or list(own)
+    if names and len(names) != len(ours):
+        raise InputError(f"There are {len(names)} names for {len(ours)} curves: give one each.")
+    return [style.plain(name) for name in names] or list(ours)
 
 
 def _view(curves: Sequence[Spectrum], values: np.ndarray | None = None) -> np.ndarray:
@@ -289,7 +289,8 @@ def _draw(ax: Axes, curves: Sequence[Spectrum], names: Sequence[str], view: np.n
     for index, (curve, name) in enumerate(zip(curves, names, strict=True)):
         ax.plot(curve.axis, (view @ curve.values).T, label=name, zorder=3, **(look := style.line(index)))
         if curve.std is not None:
-            low, high = view @ np.maximum(curve.values - curve.std, 0), view @ (curve.values + curve.std)
+            low = view @ np.maximum(curve.values - curve.std, 0)
+            high = view @ (curve.values + curve.std)
             _fill(ax, curve.axis, low, high, color=look["color"], alpha=0.3, lw=0, label="± 1 standard deviation")
     _frame(ax, curves, view, window)
     (low, high), mark = ax.get_xlim(), style.Look(marker="^", markersize=7, linestyle="", markeredgewidth=0)

@@ -149,8 +149,8 @@ def plot_coefficients(model: Model, axes: Any = None) -> Figure:
     for spin, row in enumerate(np.reshape(np.array(panels), (len(spins), -1))):
         row[0].set_ylabel(style.joined("coefficient", spins[spin]))
         for ax, (label, values) in zip(row, features.items(), strict=True):
-            for index, own in enumerate(coefficients[order, spin].T):
-                ax.plot(values[order], own, label=f"component {index + 1}", **looks[index])
+            for index, column in enumerate(coefficients[order, spin].T):
+                ax.plot(values[order], column, label=f"component {index + 1}", **looks[index])
             ax.set_xlabel(label)
             ax.tick_params("x", rotation=90 * (label == "surface"))
     return style.finish(panels[0], _RESIDUAL if model.bands.reason is None else "")

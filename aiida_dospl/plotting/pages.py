@@ -49,7 +49,9 @@ def to_html(thing: Spectrum | Model | Predictions | Score | Validation | Scan | 
         case Score():
             title, table, figure = "Score", thing.figures, plot_prediction(thing.prediction, thing.reference)
         case Validation():
-            title, table, figure = "Cross-validation", of_validation(thing), has_sigma(thing) and plot_validation(thing)
+            title = "Cross-validation"
+            table = of_validation(thing)
+            figure = has_sigma(thing) and plot_validation(thing)
         case Scan():
             title, table, figure = "Scan", thing.rows, has_sigma(thing) and plot_scan(thing)
         case Screen():
@@ -204,7 +206,7 @@ def _page(title: str, origin: Row, summary: Iterable[str], sections: Row, warnin
         title=f"{title} {origin['node']['label'] or origin['node']['uuid'][:8]}",
         summary=" ".join(summary),
         warnings=[text for text, applies in warnings.items() if applies],
-        sections={name: own for name, own in (sections | {"Provenance": _provenance(origin)}).items() if own},
+        sections={name: blocks for name, blocks in (sections | {"Provenance": _provenance(origin)}).items() if blocks},
         codes=join_words(sorted({_CODES[code] for code in origin["versions"] if code in _CODES})),
     )
 

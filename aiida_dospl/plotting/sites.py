@@ -100,7 +100,7 @@ def _draw_atoms(ax: Axes, places: np.ndarray, colours: np.ndarray, symbols: np.n
         return
     # A symbol stands in the middle of its disc, or else in the part that nearer atoms leave free.
     spots = points[:, None] + np.r_[[[0, 0]], 0.2 * np.c_[np.cos(_ANGLES), np.sin(_ANGLES)]]
-    room = np.array([cdist(own, points[row + 1 :]).min(axis=1, initial=1) - 0.5 for row, own in enumerate(spots)])
+    room = np.array([cdist(tries, points[row + 1 :]).min(axis=1, initial=1) - 0.5 for row, tries in enumerate(spots)])
     spots = spots[range(len(spots)), np.where(room[:, 0] > _LETTERS, 0, room.argmax(axis=1))]
     if len(shown := np.flatnonzero(room.max(axis=1) > _LETTERS)) <= _MOST_NAMED:
         shapes = {symbol: TextPath((0, 0), symbol, size=0.34) for symbol in set(symbols)}
@@ -124,7 +124,8 @@ def plot_histogram(
         spectra: list[Any] = list(sites) if isinstance(sites, Sequence) and sites else [sites]
         for dos in spectra:
             style.expect(dos, Dos)
-        has_surface, channel = all(dos.material.assumed_shape != "bulk" for dos in spectra), spectra[0].channel
+        has_surface = all(dos.material.assumed_shape != "bulk" for dos in spectra)
+        channel = spectra[0].channel
         sites = surface_table(spectra) if has_surface else pd.concat([dos.site_table() for dos in spectra])
         counted, title = "surface atoms" if has_surface else "atoms", _name_of_all(spectra)
     values, groups = _column(sites, column), _column(sites, by)
@@ -133,10 +134,12 @@ def plot_histogram(
     (ax,) = style.panels(ax, size=(5.2, 3.9))
     edges = _bins(values.dropna().to_numpy())
     for index, name in enumerate(_groups(groups)):
-        own, look = values[groups == name].dropna(), style.line(index)
-        label = f"{style.plain(str(name))}: {own.mean():z.2f} ± {own.std(ddof=0):.2f}".replace("-", style.MINUS)
+        counted_values, look = values[groups == name].dropna(), style.line(index)
+        label = f"{style.plain(str(name))}: {counted_values.mean():z.2f} ± {counted_values.std(ddof=0):.2f}".replace(
+            "-", style.MINUS
+        )
         look |= {"edgecolor": (colour := look.pop("color")), "facecolor": (colour, 0.25), "linewidth": 1.1}
-        ax.stairs(np.histogram(own, edges)[0], edges, fill=True, label=label, **look)
+        ax.stairs(np.histogram(counted_values, edges)[0], edges, fill=True, label=label, **look)
     ax.set(xlabel=style.heading(str(values.name), channel), ylabel=counted, ylim=(0, 1.15 * ax.get_ylim()[1]))
     ax.locator_params("y", integer=True)
     if (bar := sites.get(f"{values.name}_std", values[:0]).median()) > 0:
@@ -167,7 +170,7 @@ def _name_of_all(spectra: Sequence[Dos]) -> str:
 
 def _column(table: pd.DataFrame, name: str) -> Any:
     """By its name in any letter case, also with spaces or American spelling."""
-    names = {own.lower(): own for own in table if table[own].notna().any()}
+    names = {column.lower(): column for column in table if table[column].notna().any()}
     plain = "_".join(name.lower().replace("-", " ").split())
     plain = plain.replace("center", "centre").replace("lized", "lised").replace("neighbors", "neighbours")
     if plain not in names:

@@ -191,8 +191,8 @@ class Run:
                 checks.check_not_overfull(axis, rows, name)
             if name == "d":
                 all_states = None if total is None else total[:, kept].sum(axis=0)
-                for amounts, own in self._by_element(rows, material):
-                    checks.check_enough_bands(axis, own.mean(axis=0).sum(axis=0), amounts, window, all_states)
+                for amounts, curves in self._by_element(rows, material):
+                    checks.check_enough_bands(axis, curves.mean(axis=0).sum(axis=0), amounts, window, all_states)
             if self.atoms is None and self.box is None:
                 checks.check_scale(axis, rows.mean(axis=0).sum(axis=0), material.amounts, name, material.amounts)
 
@@ -342,14 +342,14 @@ def checked_dos(
             notes.append(f"Channels left out ({', '.join(names)}): {cause}.")
 
     sound = {name: rows[..., kept] for name, rows in channels.items() if judged_by[name] not in faults}
-    own = sound.pop(asked)
-    others = {name: rows for name, rows in sound.items() if rows.shape[1] == own.shape[1]}
-    if asked != "d" and own.shape[1] == 2:  # a d DOS orders its spins by its own moment
+    main = sound.pop(asked)
+    others = {name: rows for name, rows in sound.items() if rows.shape[1] == main.shape[1]}
+    if asked != "d" and main.shape[1] == 2:  # a d DOS orders its spins by its own moment
         polarised = {name: curve[:, kept] for name, curve in means.items() if len(curve) == 2}
         details["settings"] |= {"majority_spin": checks.majority_spin(energies[kept], polarised)}
     details |= {"channel": asked, "channels": others, "notes": notes}
-    sites = own if from_code and asked != "total" else None
-    return Dos(energies[kept], own.mean(axis=0), material, site_values=sites, **details)
+    sites = main if from_code and asked != "total" else None
+    return Dos(energies[kept], main.mean(axis=0), material, site_values=sites, **details)
 
 
 def _channel(channels: Channels, name: str) -> np.ndarray:

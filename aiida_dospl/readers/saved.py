@@ -76,9 +76,9 @@ def write_csv(spectrum: Spectrum, handle: TextIO) -> None:
     rows, sites = len(spectrum.values), 0 if spectrum.site_values is None else len(spectrum.site_values)
     metadata = {"dospl_kind": record.kind} | record.header
     channels = spectrum.channels
-    if sum(own.size for own in channels.values()) > _MAX_VALUES:
-        channels = {name: own.mean(axis=0, keepdims=True) for name, own in channels.items()}
-    counts = {name: len(own) for name, own in channels.items()}
+    if sum(block.size for block in channels.values()) > _MAX_VALUES:
+        channels = {name: block.mean(axis=0, keepdims=True) for name, block in channels.items()}
+    counts = {name: len(block) for name, block in channels.items()}
     metadata["columns"] = {"rows": rows, "std": spectrum.std is not None, "sites": sites, "channels": counts}
     if spectrum.site_centre_std is not None:
         metadata["site_centre_std"] = {"eV": spectrum.site_centre_std.tolist()}
@@ -87,8 +87,8 @@ def write_csv(spectrum: Spectrum, handle: TextIO) -> None:
     if spectrum.material.cell:
         writer.writerows(_structure_rows(spectrum.material.cell))
     writer.writerow(_header(spectrum, sites, counts))
-    own = [rows for rows in (spectrum.axis, spectrum.values, spectrum.std, spectrum.site_values) if rows is not None]
-    columns = [column for block in (*own, *channels.values()) for column in block.reshape(-1, len(spectrum.axis))]
+    blocks = [rows for rows in (spectrum.axis, spectrum.values, spectrum.std, spectrum.site_values) if rows is not None]
+    columns = [column for block in (*blocks, *channels.values()) for column in block.reshape(-1, len(spectrum.axis))]
     writer.writerows(zip(*(column.astype(str).tolist() for column in columns), strict=True))
 
 
@@ -103,8 +103,8 @@ def _structure_rows(cell: Cell) -> Iterator[tuple[str, str]]:
     """The cell vectors, and each atom's element, fractional position and any magnetic moment."""
     yield "# cell", json.dumps(cell.lattice.tolist())
     numbers = cell.positions if cell.moments is None else np.c_[cell.positions, cell.moments]
-    for index, (symbol, own) in enumerate(zip(cell.symbols, numbers.tolist(), strict=True), 1):
-        yield f"# site{index}", json.dumps([symbol, *own])
+    for index, (symbol, place) in enumerate(zip(cell.symbols, numbers.tolist(), strict=True), 1):
+        yield f"# site{index}", json.dumps([symbol, *place])
 
 
 def _header(spectrum: Spectrum, sites: int, channels: dict[str, int]) -> list[str]:
@@ -145,7 +145,7 @@ def exported_record(table: Table) -> Record | None:
     lengths = [1, std, sites, *channels.values()]
     values, deviations, site_values, *others = np.split(curves.reshape(-1, count, len(axis)), np.cumsum(lengths)[:-1])
     arrays = {"axis": axis, "values": values[0]}
-    arrays |= {f"channel_{name}": own.astype(np.float32) for name, own in zip(channels, others, strict=True)}
+    arrays |= {f"channel_{name}": block.astype(np.float32) for name, block in zip(channels, others, strict=True)}
     if std:
         arrays["std"] = deviations[0]
     if sites:

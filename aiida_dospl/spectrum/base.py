@@ -170,7 +170,9 @@ class Spectrum(Result):
         self.std = None if std is None else np.atleast_2d(finite_array(std, "standard deviations", self.material))
         self.axis_name, self.axis_unit, self.value_name, self.value_unit = axis_name, axis_unit, value_name, value_unit
         self.label, self.binned, self.broadening = label, binned, float(broadening)
-        self.settings, self.sources, self.notes = dict(settings or {}), [dict(s) for s in sources], list(notes)
+        self.settings = dict(settings or {})
+        self.sources = [dict(s) for s in sources]
+        self.notes = list(notes)
         self.prediction = None if prediction is None else dict(prediction)
         self.selection = selection or Selection()
         self.channels: dict[str, np.ndarray] = {}

@@ -130,7 +130,7 @@ class Dos(Spectrum):
             settings=self.settings | {"majority_spin": 0},  # whatever the moment of this channel alone
             values=rows.mean(axis=0),
             site_values=rows if by_site else None,
-            channels={name: own for name, own in known.items() if name != channel},
+            channels={name: curves for name, curves in known.items() if name != channel},
         )
 
     @property
@@ -329,10 +329,10 @@ def _read_pymatgen(source: Any, system: Any, channel: str | None) -> dict[str, A
     sites = []
     for site in source.structure:
         orbitals = source.pdos.get(site, {}).items()
-        own = [_rows(curves) for name, curves in orbitals if str(name).lstrip("0123456789")[0] == channel]
-        if not own:
+        shell = [_rows(curves) for name, curves in orbitals if str(name).lstrip("0123456789")[0] == channel]
+        if not shell:
             raise InputError(f"The CompleteDos has no {channel} states of its {site.species_string}: choose a channel.")
-        sites.append(np.sum(own, axis=0))
+        sites.append(np.sum(shell, axis=0))
     return arguments | {"values": np.mean(sites, axis=0), "site_values": np.array(sites)}
 
 

@@ -70,7 +70,7 @@ def adsorption_table(cell: Cell, figures: Mapping[str, np.ndarray]) -> pd.DataFr
     """A row for each top, bridge and hollow site, with the mean position and the mean ``figures`` of its atoms."""
     bond, places = cell.bonds.length, cell.unwrapped
     reach = np.where(cell.vacuum, 0, np.ceil(3.3 * bond / cell.heights)).astype(int)
-    images = np.array(list(product(*(range(-own, own + 1) for own in reach)))) @ cell.lattice
+    images = np.array(list(product(*(range(-count, count + 1) for count in reach)))) @ cell.lattice
     points, home = (places[:, None] + images).reshape(-1, 3), len(images) // 2
     is_surface = np.repeat(cell.is_surface, len(images))
     tops = np.flatnonzero(cell.is_surface) * len(images) + home
@@ -91,22 +91,23 @@ def adsorption_table(cell: Cell, figures: Mapping[str, np.ndarray]) -> pd.DataFr
     def mean(values: np.ndarray) -> np.ndarray:
         return (np.add.reduceat(values, starts[:-1]).T / sizes).T
 
-    atoms, is_packed = [[point // len(images) for point in site] for site in sites], cell.lattice_name != "bcc"
+    atoms = [[point // len(images) for point in site] for site in sites]
+    is_packed = cell.lattice_name != "bcc"
     shift = cell.positions @ cell.lattice - places  # so that a site lies at its first atom as that was given
     centres = mean(points[members])
     columns = {
         "kind": np.array(["top", "bridge", "hollow"])[np.minimum(sizes, 3) - 1],
         "fold": sizes,
         "stacking": [("hcp" if hollows[site] else "fcc") if len(site) == 3 and is_packed else "" for site in sites],
-        "atoms": [" ".join(map(str, own)) for own in atoms],
-        "elements": [format_formula(Counter(sorted(cell.symbols[atom] for atom in own))) for own in atoms],
-        **dict(zip("xyz", (centres + shift[[own[0] for own in atoms]]).T.round(8) + 0.0, strict=True)),
+        "atoms": [" ".join(map(str, site)) for site in atoms],
+        "elements": [format_formula(Counter(sorted(cell.symbols[atom] for atom in site))) for site in atoms],
+        **dict(zip("xyz", (centres + shift[[site[0] for site in atoms]]).T.round(8) + 0.0, strict=True)),
     }
     if cell.shape == "slab":
         heights = (centres - places.mean(axis=0)) @ np.linalg.inv(cell.lattice)[:, cell.vacuum.argmax()]
         columns["side"] = np.where(heights > -1e-6, "upper", "lower")
     figures = {"generalised_coordination": cell.generalised_coordination, **figures}
-    return pd.DataFrame(columns | {name: mean(own[members // len(images)]) for name, own in figures.items()})
+    return pd.DataFrame(columns | {name: mean(values[members // len(images)]) for name, values in figures.items()})
 
 
 def _hollows(points: np.ndarray, is_surface: np.ndarray, tops: np.ndarray) -> list[tuple[np.ndarray, bool]]:
@@ -120,9 +121,9 @@ def _hollows(points: np.ndarray, is_surface: np.ndarray, tops: np.ndarray) -> li
     pairs = near[:, list(combinations(range(12), 2))]
     top, pair = np.nonzero((pairs < len(surface)).all(axis=2))
     origins = points[tops[top]]
-    a, b = (points[surface[own]] - origins for own in pairs[top, pair].T)
+    a, b = (points[surface[other]] - origins for other in pairs[top, pair].T)
     normals = np.cross(a, b)
-    squares = [(own**2).sum(axis=1, keepdims=True) + 1e-12 for own in (a, b, normals)]
+    squares = [(side**2).sum(axis=1, keepdims=True) + 1e-12 for side in (a, b, normals)]
     centres = np.cross(squares[0] * b - squares[1] * a, normals) / (2 * squares[2])  # of the circle through the three
     heights = 1 - (centres**2).sum(axis=1, keepdims=True)
     fits = (heights[:, 0] > 0) & (squares[2][:, 0] > 0.1)
@@ -132,7 +133,9 @@ def _hollows(points: np.ndarray, is_surface: np.ndarray, tops: np.ndarray) -> li
     touched = np.sort(outer.query(above[is_free], 8, distance_upper_bound=_TOUCHING[1])[1], axis=1)
     touched, first = np.unique(touched, axis=0, return_index=True)
     is_covered = everything.query(below[is_free][first])[0] < 0.35  # in an fcc hollow the nearest is at 0.58
-    return [(surface[row[row < len(surface)]], own) for row, own in zip(touched, is_covered.tolist(), strict=True)]
+    return [
+        (surface[row[row < len(surface)]], is_hcp) for row, is_hcp in zip(touched, is_covered.tolist(), strict=True)
+    ]
 
 
 def _sides(corners: np.ndarray) -> list[tuple[int, int]]:

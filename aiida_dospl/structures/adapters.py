@@ -80,11 +80,11 @@ def _partial_amounts(atoms: Any) -> dict[str, float]:
         return {}
     kinds = atoms.arrays.get("spacegroup_kinds", atoms.get_tags()).astype(str)
     for kind, shares in sites.items():
-        own = symbols[kinds == str(kind)]
-        if len(set(own)) > 1:  # the user has since put whole atoms on these sites
-            amounts.update(own.tolist())
-        elif len(own):
-            amounts.update({element: share * len(own) for element, share in shares.items()})
+        placed = symbols[kinds == str(kind)]
+        if len(set(placed)) > 1:  # the user has since put whole atoms on these sites
+            amounts.update(placed.tolist())
+        elif len(placed):
+            amounts.update({element: share * len(placed) for element, share in shares.items()})
             partial |= max(shares.values()) < _WHOLE
     return dict(amounts) if partial else {}
 
@@ -141,7 +141,7 @@ def is_slab_without_cell(positions: np.ndarray, symbols: np.ndarray) -> bool:
     positions, bonded = positions / bond, distances < 1.25 * bond
     normals = np.r_[np.eye(3), _lattice_normals((positions[neighbours] - positions[:, None]) * bonded[..., None])]
     heights = normals @ positions.T
-    atoms, spacings = np.transpose([_planes(own) for own in heights])
+    atoms, spacings = np.transpose([_planes(along) for along in heights])
     extents, start = np.ptp(heights, axis=1), positions.min(axis=0)
     short, middle, long = np.sqrt(abs(np.linalg.eigvalsh(np.cov(positions.T))))
     # A slab as programs write it starts at the origin along two axes, and after its vacuum along the third.
@@ -161,13 +161,13 @@ def is_slab_without_cell(positions: np.ndarray, symbols: np.ndarray) -> bool:
 
 def _lattice_normals(bonds: np.ndarray) -> np.ndarray:
     """Unit vectors along an inner atom's bonds, and across any two; ``bonds`` is (atoms, n, 3), padded with zeros."""
-    own = bonds[bonds.any(axis=2).sum(axis=1).argmax()]
-    own = own[own.any(axis=1)]
-    pool = np.r_[own, bonds[:: len(bonds) // 500 + 1].reshape(-1, 3)]
+    shell = bonds[bonds.any(axis=2).sum(axis=1).argmax()]
+    shell = shell[shell.any(axis=1)]
+    pool = np.r_[shell, bonds[:: len(bonds) // 500 + 1].reshape(-1, 3)]
     for _ in range(2):  # the mean over all like bonds is free of the atoms' displacements
-        alike = np.linalg.norm(own[:, None] - pool, axis=2) < 0.25
-        own = alike @ pool / alike.sum(axis=1, keepdims=True)
-    normals = np.r_[own, np.cross(own[:, None], own)[np.triu_indices(len(own), 1)]]
+        alike = np.linalg.norm(shell[:, None] - pool, axis=2) < 0.25
+        shell = alike @ pool / alike.sum(axis=1, keepdims=True)
+    normals = np.r_[shell, np.cross(shell[:, None], shell)[np.triu_indices(len(shell), 1)]]
     normals = normals[np.linalg.norm(normals, axis=1) > 0.5]
     normals /= np.linalg.norm(normals, axis=1, keepdims=True)
     return normals[~np.tril(abs(normals @ normals.T) > 0.995, -1).any(axis=1)]

@@ -164,7 +164,7 @@ class Cell:
     def neighbour_shares(self, elements: Sequence[str]) -> np.ndarray:
         """(atoms, elements): each element's share of every atom's bonds. An atom with none counts as its own."""
         kinds = np.array(self.symbols) == np.array(elements)[:, None]
-        return np.transpose([self.bonds.mean(own[self.bonds.pairs.second], own) for own in kinds])
+        return np.transpose([self.bonds.mean(is_kind[self.bonds.pairs.second], is_kind) for is_kind in kinds])
 
     @cached_property
     def antiparallel(self) -> np.ndarray:
@@ -209,8 +209,8 @@ class Cell:
         if abs(self.bonds.length / other.bonds.length - 1) > tolerance or self.lattice_name != other.lattice_name:
             return False
         shares = gcd(len(self), len(other))  # The same sites must make up the same shares of both.
-        own, theirs = (np.sort(cell.signatures).reshape(shares, -1) for cell in (self, other))
-        return bool(max(abs(own - theirs[:, :1]).max(), abs(theirs - own[:, :1]).max()) < tolerance)
+        ours, theirs = (np.sort(cell.signatures).reshape(shares, -1) for cell in (self, other))
+        return bool(max(abs(ours - theirs[:, :1]).max(), abs(theirs - ours[:, :1]).max()) < tolerance)
 
     def difference(self, other: "Cell", tolerance: float) -> str | None:
         """What keeps this from being a copy of ``other``, atom by atom and to ``tolerance`` in A; None if it is one."""

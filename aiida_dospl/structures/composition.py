@@ -205,8 +205,8 @@ class Limits:
             left, later = steps - counts.sum(axis=1), ranges[index + 1 :]
             first = np.maximum(low, left - sum(most for _, most in later))
             choices = np.maximum(np.minimum(high, left - sum(least for least, _ in later)) - first + 1, 0)
-            own = np.arange(choices.sum()) + np.repeat(first + choices - choices.cumsum(), choices)
-            counts = np.column_stack([np.repeat(counts, choices, axis=0), own])
+            added = np.arange(choices.sum()) + np.repeat(first + choices - choices.cumsum(), choices)
+            counts = np.column_stack([np.repeat(counts, choices, axis=0), added])
         return counts / steps
 
     def nearest_counts(self, fractions: np.ndarray, atoms: int) -> np.ndarray:
@@ -246,8 +246,12 @@ class Hull:
         if self._is_whole_simplex or not self.dimensions:
             return inside
         if self.dimensions == 1:
-            own = self.coordinates(self.points)
-            return inside & (inner[:, 0] >= own.min() - TOLERANCE) & (inner[:, 0] <= own.max() + TOLERANCE)
+            inner_points = self.coordinates(self.points)
+            return (
+                inside
+                & (inner[:, 0] >= inner_points.min() - TOLERANCE)
+                & (inner[:, 0] <= inner_points.max() + TOLERANCE)
+            )
         for face in self._qhull.equations:
             inside &= inner @ face[:-1] + face[-1] <= TOLERANCE
         return inside
@@ -257,6 +261,6 @@ class Hull:
         """Which of its own points, (n,), cannot be mixed from other compositions: the end members."""
         if self._is_whole_simplex:
             return self.points.max(axis=1) > 1 - 1e-9
-        own = self.coordinates(self.points)
-        ends = self._qhull.vertices if self.dimensions > 1 else [*own.argmin(axis=0), *own.argmax(axis=0), 0][:2]
+        inner = self.coordinates(self.points)
+        ends = self._qhull.vertices if self.dimensions > 1 else [*inner.argmin(axis=0), *inner.argmax(axis=0), 0][:2]
         return (abs(self.points[:, None] - self.points[ends]).max(axis=2) < 1e-6).any(axis=1)

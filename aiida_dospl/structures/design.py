@@ -172,7 +172,7 @@ class Design:
         """The lattice that was named; or else those of the alloy's metals; or else those of the design's others."""
         if lattice := named or self.lattice:
             return [lattice]
-        own, everyone = (
+        native, everyone = (
             sorted({lattice for element in elements if (lattice := own_lattice(element))})
             for elements in (amounts, [*amounts, *self.elements])
         )
@@ -180,7 +180,7 @@ class Design:
             raise InputError(f"{format_formula(amounts)} has no fcc, bcc or hcp metal: name one with --lattice.")
         if self.millers and len(everyone) > 1:
             raise InputError(f"{' and '.join(everyone)} metals do not share their surfaces: choose with --lattice.")
-        return own or everyone
+        return native or everyone
 
     def _surfaces(self, lattice: str | None) -> list[dict[str, Any]]:
         """The arguments of each distinct slab, or one empty set for bulk. An ordering has no ``lattice`` symmetry."""

@@ -75,12 +75,12 @@ def recognise_lattice(shells: np.ndarray, bond: float) -> Lattice | None:
     # An atom that fits fcc and hcp alike does not vote.
     voters = (abs(misfits[0] - misfits[2]) > _UNDECIDED) | ~np.isin(votes, (0, 2))
     for index, (name, (misfit, rotations)) in enumerate(zip(_AXES, matches, strict=True)):
-        own, rotation = voters & (votes == index), rotations[misfit.argmin()]
+        agreed, rotation = voters & (votes == index), rotations[misfit.argmin()]
         if name == "hcp":  # the twin planes of fcc are hcp too, but face different ways
-            own &= abs(rotations[:, :, 2] @ rotation[:, 2]) > _PARALLEL
-        if own.sum() > _MAJORITY * voters.sum():
+            agreed &= abs(rotations[:, :, 2] @ rotation[:, 2]) > _PARALLEL
+        if agreed.sum() > _MAJORITY * voters.sum():
             # Fit the axes to the bonds of all these atoms, which averages their displacements away.
-            vectors = shells[own].reshape(-1, 3)
+            vectors = shells[agreed].reshape(-1, 3)
             steps = np.rint(vectors @ rotation @ np.linalg.inv(_AXES[name]))
             return Lattice(name, np.linalg.lstsq(steps / _STEPS[name], vectors * bond)[0])
     return None
@@ -124,7 +124,8 @@ def _match(shells: np.ndarray, frames: np.ndarray, name: str) -> tuple[np.ndarra
     # Try each of the ideal axes, and pair every neighbour with the nearest ideal one.
     overlaps = (shells @ frames.swapaxes(1, 2))[:, None] @ (views @ points.T) - (points**2).sum(axis=1) / 2
     view = (overlaps.max(axis=3) * present[:, None]).sum(axis=2).argmax(axis=1)
-    ideal, count = points[overlaps[atoms, view].argmax(axis=2)] * present[..., None], present.sum(axis=1) + 1
+    ideal = points[overlaps[atoms, view].argmax(axis=2)] * present[..., None]
+    count = present.sum(axis=1) + 1
 
     def products(one: np.ndarray, other: np.ndarray) -> np.ndarray:
         """The covariance, (atoms, 3, 3), of two shells with their central atom, which is displaced like any other."""
@@ -132,8 +133,8 @@ def _match(shells: np.ndarray, frames: np.ndarray, name: str) -> tuple[np.ndarra
         return one.swapaxes(1, 2) @ other - means
 
     left, singular, right = np.linalg.svd(products(shells, ideal))  # Kabsch's rotation, with a free scale
-    own, other = (np.trace(products(part, part), axis1=1, axis2=2) for part in (shells, ideal))
-    return np.sqrt(abs(other - singular.sum(axis=1) ** 2 / own) / count), left @ right
+    real, other = (np.trace(products(part, part), axis1=1, axis2=2) for part in (shells, ideal))
+    return np.sqrt(abs(other - singular.sum(axis=1) ** 2 / real) / count), left @ right
 
 
 def miller_numbers(value: str | Sequence[Any]) -> list[float]:

@@ -172,11 +172,13 @@ def systems_from_record(record: Record) -> list[System]:
         cell, lattice = None, entry["lattice"]
         if entry["atoms"]:
             atoms, start = slice(start, start + entry["atoms"]), start + entry["atoms"]
-            symbols, moments = tuple(arrays["symbols"][atoms].tolist()), arrays.get("moments", np.zeros(0))[atoms]
+            symbols = tuple(arrays["symbols"][atoms].tolist())
+            moments = arrays.get("moments", np.zeros(0))[atoms]
             cell = Cell(arrays["cells"][cells], arrays["positions"][atoms], symbols, moments if moments.any() else None)
             cells += 1
             if (entry["shape"], lattice) == ("particle", "hcp"):  # Version 0.1.0 stored icosahedra so.
                 lattice = cell.lattice_name
-        amounts, miller = dict(sorted(entry["amounts"].items())), entry["miller"] and tuple(entry["miller"])
+        amounts = dict(sorted(entry["amounts"].items()))
+        miller = entry["miller"] and tuple(entry["miller"])
         systems.append(System(amounts, cell, entry["shape"], miller, lattice, entry["coordination"], entry["mixing"]))
     return systems

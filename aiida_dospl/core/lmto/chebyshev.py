@@ -61,7 +61,7 @@ class ChebyshevSolver:
             batches = [np.flatnonzero(colours % count == batch) for batch in range(number, count, len(points))]
             for total, spin in zip(values, hamiltonian.by_spin(), strict=True):
                 matrix = _Matrix(hopping, spin, self.resolution)
-                jobs = ([own[rows] for rows in batches] for own in (probed, colours // count, signs, operators))
+                jobs = ([array[rows] for rows in batches] for array in (probed, colours // count, signs, operators))
                 with ThreadPoolExecutor(os.cpu_count()) as pool:
                     for rows, moments in zip(batches, pool.map(matrix.moments, *jobs), strict=True):
                         total[rows] = moments @ matrix.series
@@ -93,16 +93,18 @@ def _hopping(hamiltonian: Hamiltonian, point: np.ndarray) -> Any:
     crystal, count = hamiltonian.crystal, len(hamiltonian.crystal)
     keys, places = np.unique(crystal.first * count + crystal.second, return_inverse=True)
     phases = scipy.sparse.csr_array((single(1 - 2 * (crystal.images @ point % 2)), (places, np.arange(len(places)))))
-    blocks, columns = (phases @ hamiltonian.hopping.constants.reshape(-1, 81)).reshape(-1, 9, 9), keys % count
+    blocks = (phases @ hamiltonian.hopping.constants.reshape(-1, 81)).reshape(-1, 9, 9)
+    columns = keys % count
     starts = np.searchsorted(keys // count, np.arange(count + 1))
     dressed = blocks * hamiltonian.hopping.distortions.reshape(-1, 9, 1)[keys // count]
     dressed[keys // count == columns] += np.eye(9, dtype=np.float32)
     right, parts = scipy.sparse.bsr_array((dressed, columns, starts), (9 * count,) * 2), []
     for first in range(0, count, _ROWS_AT_ONCE):
         ends = starts[first : first + _ROWS_AT_ONCE + 1]
-        own = slice(ends[0], ends[-1])
+        span = slice(ends[0], ends[-1])
         part = (
-            scipy.sparse.bsr_array((blocks[own], columns[own], ends - ends[0]), (9 * len(ends) - 9, 9 * count)) @ right
+            scipy.sparse.bsr_array((blocks[span], columns[span], ends - ends[0]), (9 * len(ends) - 9, 9 * count))
+            @ right
         )
         rows = np.repeat(np.arange(len(ends) - 1), np.diff(part.indptr))
         kept = np.linalg.norm(part.data, axis=(1, 2)) > hamiltonian.hyper.least_hopping
@@ -123,7 +125,8 @@ class _Matrix:
         low, high = scipy.sparse.linalg.eigsh(
             scipy.sparse.bsr_array((blocks, columns, starts)), 2, which="BE", v0=guess, tol=5e-3
         )[0]
-        self.centre, self.half_width = float(high + low) / 2, float(high - low) / 2 + _MARGIN
+        self.centre = float(high + low) / 2
+        self.half_width = float(high - low) / 2 + _MARGIN
         blocks[rows == columns] -= single(self.centre * np.eye(9))
         blocks *= 2 / self.half_width
         self.parts = []

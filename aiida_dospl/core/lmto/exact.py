@@ -64,11 +64,11 @@ def mean_value_point(lattice: np.ndarray, periodic: np.ndarray) -> np.ndarray:
     A mesh that is shifted by this point of its own supercell has a third of the error of one with as many points
     that is centred, unless symmetry thins the latter.
     """
-    vectors = np.array(list(product(*(range(-2, 3) if own else [0] for own in periodic))))
+    vectors = np.array(list(product(*(range(-2, 3) if repeats else [0] for repeats in periodic))))
     lengths = np.linalg.norm(vectors @ lattice, axis=1)
     lengths /= lengths[lengths > 0].min()
-    vectors, lengths = (own[(lengths > 0) & (lengths < 2.1)] for own in (vectors, lengths))
-    points = np.array(list(product(*(np.arange(16) / 16 if own else [0] for own in periodic))))
+    vectors, lengths = (array[(lengths > 0) & (lengths < 2.1)] for array in (vectors, lengths))
+    points = np.array(list(product(*(np.arange(16) / 16 if repeats else [0] for repeats in periodic))))
     waves = np.cos(2 * np.pi * points @ vectors.T) / lengths**3
     same_shell = np.exp(-(((lengths[:, None] - lengths) / 0.05) ** 2))
     return points[np.vecdot(waves @ same_shell, waves).round(6).argmin()]
@@ -175,19 +175,22 @@ def derivatives(
     size, matrices = 9 * len(crystal), len(members) * len(columns)
     result = np.zeros((len(spins), len(members) * len(channels) * matrices, filters.shape[1]), np.float32)
     for points in chunks(mesh, _SLOPE_CHUNK // (matrices * size**2) + 1):
-        constants, corrected = sums.at(points), {column: shape.at(points) for column, shape in shapes.items()}
+        constants = sums.at(points)
+        corrected = {column: shape.at(points) for column, shape in shapes.items()}
         hopping = second_order(constants, hamiltonian.hopping.distortions)
         for total, spin in zip(result, spins, strict=True):
             energies, vectors = diagonalise(hopping, spin)
             factors = dict(_factors(hamiltonian, spin, energies, vectors, constants, corrected, columns))
             parts = [
-                [[side[:, own].reshape(len(points), -1, size) for side in factors[c]] for c in columns]
-                for own in members
+                [[side[:, atoms].reshape(len(points), -1, size) for side in factors[c]] for c in columns]
+                for atoms in members
             ]
-            wanted, step = states_below(energies, top), max(_SLOPE_CHUNK // (matrices * size), 32)
+            wanted = states_below(energies, top)
+            step = max(_SLOPE_CHUNK // (matrices * size), 32)
             for states in slices(wanted, step):
                 mixing, shifting = _response(parts, energies, states, channels)
-                grid, weights = onto_grid(energies[:, states]), single(points[:, 3, None, None])
+                grid = onto_grid(energies[:, states])
+                weights = single(points[:, 3, None, None])
                 for change, table in zip((mixing, shifting), tables, strict=True):
                     total += (change * weights).reshape(-1, len(total)).T @ (grid @ table)
     result = result.reshape(len(spins), len(members), len(channels), len(members), len(columns), -1)
@@ -239,7 +242,7 @@ def _response(
     gaps = energies[:, states, None] - energies[:, None]
     # The derivative by a band centre, or by a field, is also the operator of that channel.
     weighted = changes[:, :, channels] * (2 * gaps / (gaps**2 + _DEGENERATE**2))[:, None, None]
-    weighted, flat = (own.reshape(count, -1, *own.shape[3:]).view(np.float32) for own in (weighted, changes))
+    weighted, flat = (array.reshape(count, -1, *array.shape[3:]).view(np.float32) for array in (weighted, changes))
     mixing = weighted.transpose(0, 2, 1, 3) @ flat.transpose(0, 2, 3, 1)
     shifts = np.moveaxis(changes[..., states].diagonal(axis1=3, axis2=4).real, -1, 1)
     shifting = shifts[..., channels].reshape(*mixing.shape[:3], 1) * shifts.reshape(*mixing.shape[:2], 1, -1)

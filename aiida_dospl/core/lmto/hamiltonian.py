@@ -89,12 +89,12 @@ def of_spin(parameters: np.ndarray, potentials: np.ndarray, sign: float) -> np.n
 
     ``sign`` is -1 for spin up, +1 for spin down, and 0 without spin.
     """
-    own, exchange = parameters[..., HAMILTONIAN], sign / 2 * potentials[..., SPLITTING]
-    own[..., D_CENTRE] += potentials[..., SHIFT] + potentials[..., D_SHIFT] + exchange
-    own[..., CENTRES[:2]] -= potentials[..., [D_SHIFT]]
-    own[..., [*CENTRES[:2], D_WIDTH]] += exchange[..., None] * parameters[..., SPIN_SLOPES]
-    own[..., FIELD[:2]] += sign / 2 * potentials[..., ORBITAL_SPLITTING]
-    return own
+    felt, exchange = parameters[..., HAMILTONIAN], sign / 2 * potentials[..., SPLITTING]
+    felt[..., D_CENTRE] += potentials[..., SHIFT] + potentials[..., D_SHIFT] + exchange
+    felt[..., CENTRES[:2]] -= potentials[..., [D_SHIFT]]
+    felt[..., [*CENTRES[:2], D_WIDTH]] += exchange[..., None] * parameters[..., SPIN_SLOPES]
+    felt[..., FIELD[:2]] += sign / 2 * potentials[..., ORBITAL_SPLITTING]
+    return felt
 
 
 def spin_signs(spins: int) -> tuple[float, ...]:
@@ -179,11 +179,12 @@ class Hopping:
     @classmethod
     def of(cls, crystal: Crystal, parameters: np.ndarray, hyper: Hyperparameters) -> "Hopping":
         """From each site's ``parameters``; a bond takes the mean of those of its two ends."""
-        own, constants = parameters[crystal.sites].astype(np.float32), crystal.constants.copy()
+        by_atom = parameters[crystal.sites].astype(np.float32)
+        constants = crystal.constants.copy()
         for column, (pairs, blocks) in zip(HOPPING, crystal.corrections(hyper), strict=True):
-            ends = own[crystal.first[pairs], column] + own[crystal.second[pairs], column]
+            ends = by_atom[crystal.first[pairs], column] + by_atom[crystal.second[pairs], column]
             constants[pairs] += blocks * ends[:, None, None] / 2
-        return cls(constants, own[:, DISTORTIONS[MOMENTUM]].ravel())
+        return cls(constants, by_atom[:, DISTORTIONS[MOMENTUM]].ravel())
 
 
 class OneSpin(NamedTuple):
@@ -216,11 +217,11 @@ class Hamiltonian:
         crystal, hyper, parts = self.crystal, self.hyper, []
         typical = hyper.band_widths * (hyper.typical_radius / crystal.radii[:, None]) ** hyper.band_width_powers
         for sign in spin_signs(self.spins):
-            own = of_spin(self.parameters, self.potentials, sign)[crystal.sites].astype(np.float32)
-            centres = own[:, CENTRES] + own[:, [D_CENTRE]] * single([1, 1, 0])
-            onsite = np.einsum("nf,nfab->nab", own[:, FIELD], crystal.fields)
+            felt = of_spin(self.parameters, self.potentials, sign)[crystal.sites].astype(np.float32)
+            centres = felt[:, CENTRES] + felt[:, [D_CENTRE]] * single([1, 1, 0])
+            onsite = np.einsum("nf,nfab->nab", felt[:, FIELD], crystal.fields)
             onsite[:, range(9), range(9)] += centres[:, MOMENTUM]
-            roots = np.sqrt(typical) * np.exp(own[:, WIDTHS])
+            roots = np.sqrt(typical) * np.exp(felt[:, WIDTHS])
             parts.append(OneSpin(onsite, roots[:, MOMENTUM].ravel().astype(np.float32)))
         return parts
 

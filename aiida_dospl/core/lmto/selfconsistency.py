@@ -61,7 +61,8 @@ class Filling:
         """The potentials, (..., sites, POTENTIALS), that ``occupations`` (..., spins, sites, channels) give rise to."""
         up, down = occupations[..., 0, :, :], occupations[..., -1, :, :]
         charges, moments = (up + down)[..., :3].sum(axis=-1) - self.valences, up - down
-        mean, count = (charges @ self.shares)[..., None], (charges - parameters[..., EXCESS]) @ self.shares
+        mean = (charges @ self.shares)[..., None]
+        count = (charges - parameters[..., EXCESS]) @ self.shares
         result = np.zeros((*charges.shape, len(POTENTIALS)))
         result[..., SHIFT] = hyper.coulomb * (charges - mean) + hyper.cell_coulomb * count[..., None]
         result[..., D_SHIFT] = hyper.d_coulomb * np.nan_to_num((up + down)[..., 2] - self.d_electrons)
@@ -148,7 +149,8 @@ def newton_step(hamiltonian: Hamiltonian, filling: Filling, values: np.ndarray) 
     """The Fermi level of the spectra ``values``, and from it the step (sites, POTENTIALS) to self-consistency."""
     hyper, parameters, shares = hamiltonian.hyper, hamiltonian.parameters, filling.shares
     states = 2 * shares @ values[:, :, :3].sum(axis=2).mean(axis=0)
-    wanted, shift = shares @ (filling.valences + parameters[:, EXCESS]), shares @ hamiltonian.potentials[:, SHIFT]
+    wanted = shares @ (filling.valences + parameters[:, EXCESS])
+    shift = shares @ hamiltonian.potentials[:, SHIFT]
 
     def unbalanced(level: float) -> float:
         return shift - level - hyper.cell_coulomb * (states @ occupied(hyper, level) - wanted)
@@ -209,5 +211,5 @@ def _lindhard(smearing: float) -> np.ndarray:
     """(f(E) - f(E')) / (E' - E) on the coarse grid."""
     energies = ENERGIES.reshape(-1, _COARSE).mean(axis=1)
     others = energies + STEP / 10  # so that the diagonal is the slope
-    filled, other = (scipy.special.ndtr(-own / np.hypot(smearing, _COARSE * STEP)) for own in (energies, others))
+    filled, other = (scipy.special.ndtr(-axis / np.hypot(smearing, _COARSE * STEP)) for axis in (energies, others))
     return ((filled[:, None] - other) / (others - energies[:, None])).astype(np.float32)

@@ -47,15 +47,15 @@ def _multipoles() -> np.ndarray:
     table = np.zeros((5, len(_POWERS), 81))
     for degree in range(5):
         projector = (2 * degree + 1) * np.polynomial.Legendre.basis(degree)(directions @ directions.T)
-        own = _POWERS.sum(axis=1) == degree
-        table[degree, own] = np.linalg.lstsq(_monomials(directions)[:, own], projector @ products)[0]
+        terms = _POWERS.sum(axis=1) == degree
+        table[degree, terms] = np.linalg.lstsq(_monomials(directions)[:, terms], projector @ products)[0]
     return table.reshape(5, -1, 9, 9)
 
 
 @cache
 def _bare_table() -> np.ndarray:
-    total, own = MOMENTUM[:, None] + MOMENTUM, _ODD_FACTORIAL[MOMENTUM]
-    factors = -2 * (-1.0) ** MOMENTUM * _ODD_FACTORIAL[total] / np.outer(own, own)
+    total, factorials = MOMENTUM[:, None] + MOMENTUM, _ODD_FACTORIAL[MOMENTUM]
+    factors = -2 * (-1.0) ** MOMENTUM * _ODD_FACTORIAL[total] / np.outer(factorials, factorials)
     table = sum(multipole * (total == degree) for degree, multipole in enumerate(_multipoles())) * factors
     return table.reshape(-1, 81).astype(np.float32)
 

@@ -145,8 +145,8 @@ class DefaultMethod(Method):
 
     def _lies_among_random_runs(self, targets: Targets) -> bool:
         """Whether the runs themselves are arrangements of these random alloys, between which regression does well."""
-        alike = [own for own in self.training.systems if own.assumed_shape == targets.system.assumed_shape]
-        random = {own.composition for own in alike if len(own.fractions) > 1 and not own.is_ordered}
+        alike = [run for run in self.training.systems if run.assumed_shape == targets.system.assumed_shape]
+        random = {run.composition for run in alike if len(run.fractions) > 1 and not run.is_ordered}
         is_resolved = targets.options.selection.is_everything or bool(self.domain.resolved)
         return len(random) > 1 and is_resolved and not (targets.rests_on_prior or targets.extrapolated.any())
 
@@ -174,7 +174,9 @@ class DefaultMethod(Method):
         chosen, twin = targets.options.selection.atoms(system), self.twin(system)
         computed = _twin_curves(twin, cell, _shell(channel), needs_sites=bool(self.model)) if twin else None
         if twin and computed is not None and channel not in ORBITALS:
-            curves, of_mean, of_atoms = computed, Variances.of(np.zeros(1)), Variances.of(np.zeros(len(cell)))
+            curves = computed
+            of_mean = Variances.of(np.zeros(1))
+            of_atoms = Variances.of(np.zeros(len(cell)))
             notes = [f"This is the training structure {twin.name}, and its own spectrum."]
             facts |= {"volume_factor": 1.0, "band_model": False}
         else:
@@ -268,7 +270,7 @@ class DefaultMethod(Method):
         return self.bars.band(values, errors)
 
     def describe(self) -> str:
-        sites = "the surroundings of each site" if any(own.cell for own in self.training.systems) else "the composition"
+        sites = "the surroundings of each site" if any(run.cell for run in self.training.systems) else "the composition"
         regression = (
             f"reduced to {self.basis.coefficients.shape[-1]} principal components, after Yeo et al. [1], whose "
             f"coefficients follow from {sites} by a Gaussian process. The error bars are scaled to the misses on "

@@ -111,7 +111,8 @@ def shuffled(slab: Cell, fractions: dict[str, float], surface_atoms: int) -> lis
     The elements are dealt like cards, so that each copy, and all the surfaces together, come close to ``fractions``.
     """
     copies = -(-surface_atoms // int(slab.is_surface.sum())) if len(fractions) > 1 else 1
-    symbols, generator = np.empty((copies, len(slab)), dtype="U2"), np.random.default_rng(0)
+    symbols = np.empty((copies, len(slab)), dtype="U2")
+    generator = np.random.default_rng(0)
     for atoms in slab.is_surface, ~slab.is_surface:
         count = copies * atoms.sum()
         deck = np.cumsum(list(fractions.values())).searchsorted(np.arange(0.5, count) / count)

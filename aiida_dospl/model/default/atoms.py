@@ -123,7 +123,8 @@ def band_curves(model: BandModel, cell: Cell, grid: Grid, **options: bool) -> Si
         values = np.concatenate([getattr(part, name)[part.sites[is_inner]] for part, is_inner in parts])
         return (blend @ values.reshape(len(values), -1)).reshape(-1, *values.shape[1:])
 
-    curves, orbitals = blended("curves"), blended("orbitals") if options.get("orbitals") else None
+    curves = blended("curves")
+    orbitals = blended("orbitals") if options.get("orbitals") else None
     difficulty = blended("difficulty") + (hyper.fragment_error[1] * np.minimum(distances[:, :1], 10)) ** 2
     size = f"It has over {hyper.most_atoms:,} atoms"
     note = f"{size}, so each has the curve of like atoms in {len(parts)} fragments of it."

@@ -379,7 +379,9 @@ class BandFit:
         for _ in range(hyper.fit_steps):
             for cell in self.cells:
                 cell.solve(coarse=False)
-            misfits = [sum(cell.misfit(self.bins.filters(own, 0)) for cell in self.cells) for own in hyper.smearings]
+            misfits = [
+                sum(cell.misfit(self.bins.filters(width, 0)) for cell in self.cells) for width in hyper.smearings
+            ]
             self.model = replace(self.model, smearing=hyper.smearings[np.argmin(misfits)])
             change = self._step(smoothing, damping)
             if change < hyper.fit_tolerance[0] + (hyper.fit_tolerance[1] * self.misfit if smoothing else 0):

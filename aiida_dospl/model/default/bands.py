@@ -142,7 +142,8 @@ class BandModel:
 
     def hamiltonian(self, geometry: Geometry, moments: np.ndarray) -> Hamiltonian:
         """Before self-consistency, with the sites' spins split by these ``moments``; without spin if all are zero."""
-        parameters, potentials = self.parameters(geometry), np.zeros((len(moments), len(POTENTIALS)))
+        parameters = self.parameters(geometry)
+        potentials = np.zeros((len(moments), len(POTENTIALS)))
         potentials[:, SPLITTING] = parameters[:, EXCHANGE[0]] * moments
         hopping = Hopping.of(geometry.crystal, parameters, self.hyper)
         return Hamiltonian(geometry.crystal, parameters, potentials, 1 + bool(moments.any()), hopping, self.hyper)
@@ -171,7 +172,9 @@ class BandModel:
         sites, shares = geometry.sites, None
         if orbitals and geometry.is_symmetric:
             spectra = _orbital_spectra(geometry, hamiltonian, stages[-1].solver)
-            curves, difficulty, sites = curves[:, sites], difficulty[sites], np.arange(len(sites))
+            curves = curves[:, sites]
+            difficulty = difficulty[sites]
+            sites = np.arange(len(sites))
         if orbitals:
             states = np.maximum(spectra.values[spins, :, -5:] @ grid.binning(smearing), 0) + 1e-6
             shares = np.moveaxis(states / states.sum(axis=2, keepdims=True), 0, 2)

@@ -71,20 +71,20 @@ class Metal(NamedTuple):
         """Its entries in the textbook tables, at its own radius."""
         if not self.has_d_band:
             return hyper.textbook_sp | {"d_electrons": np.nan}
-        own = {name: np.interp(self.group, hyper.textbook["group"], row) for name, row in hyper.textbook.items()}
+        by_group = {name: np.interp(self.group, hyper.textbook["group"], row) for name, row in hyper.textbook.items()}
         by_row = {name: row[min(self.row, 6) - 4] for name, row in hyper.textbook_rows.items()}
-        return own | by_row | {"d_width": own["d_width"] * by_row["d_width"]}
+        return by_group | by_row | {"d_width": by_group["d_width"] * by_row["d_width"]}
 
     def parameters(self, radii: np.ndarray, hyper: Hyperparameters) -> np.ndarray:
         """(n, PARAMETERS): a first guess for its atoms, where the Wigner-Seitz ``radii`` (n,) are these."""
-        own, (*_, d_power) = self.textbook(hyper), hyper.band_width_powers
+        textbook, (*_, d_power) = self.textbook(hyper), hyper.band_width_powers
         result = np.tile([hyper.textbook_shared.get(name, 0.0) for name in PARAMETERS], (len(radii), 1))
         result[:, CENTRES[1]] *= (hyper.typical_radius / radii) ** 2  # above s, as for free electrons
-        result[:, CENTRES] += [own["s_centre"], own["s_centre"], own["d_centre"]]
+        result[:, CENTRES] += [textbook["s_centre"], textbook["s_centre"], textbook["d_centre"]]
         # Without a d band, the d states are free electrons too, and widen as the s and p states do.
-        width = own["d_width"] * (self.radius / radii) ** (d_power if self.has_d_band else 2)
+        width = textbook["d_width"] * (self.radius / radii) ** (d_power if self.has_d_band else 2)
         result[:, D_WIDTH] = np.log(width / hyper.band_widths[2] * (radii / hyper.typical_radius) ** d_power) / 2
-        result[:, EXCHANGE[0]] = own["stoner"]
+        result[:, EXCHANGE[0]] = textbook["stoner"]
         return result
 
 
@@ -103,29 +103,30 @@ class Features(NamedTuple):
 def site_features(cell: Cell, crystal: Crystal, metals: Mapping[str, Metal], hyper: Hyperparameters) -> Features:
     """Each feature is about one in size where it matters, and zero in a pure metal at its own volume."""
     symbols, shape = list(cell.counts), (len(cell),) * 2
-    own = (np.array(cell.symbols)[:, None] == symbols).astype(float)
+    element = (np.array(cell.symbols)[:, None] == symbols).astype(float)
     first, second = (
         scipy.sparse.csr_array((weights, (crystal.first, crystal.second)), shape) for weights in crystal.shells
     )
     bonds = first.sum(axis=1)
 
     near = cell.neighbour_shares(symbols)
-    far = second @ own + first @ (first @ own) / FULL_WEIGHT + 1e-9 * own
+    far = second @ element + first @ (first @ element) / FULL_WEIGHT + 1e-9 * element
     far /= far.sum(axis=1, keepdims=True)
     by_element = [metals[symbol].traits(hyper) for symbol in symbols]
     traits = {name: np.array([values[name] for values in by_element]) for name in hyper.trait_units}
-    radii, logs = np.array([metals[e].radius for e in symbols]), np.log(crystal.stretches + (crystal.stretches == 0))
+    radii = np.array([metals[e].radius for e in symbols])
+    logs = np.log(crystal.stretches + (crystal.stretches == 0))
     spread = np.bincount(crystal.first, crystal.shells[0] * logs**2) / (bonds + 1e-9)
     geometry = {
-        "compression": np.log(own @ radii / crystal.radii),
-        "local_compression": np.log(np.cbrt((3 * near + own) / 4 @ radii**3) / crystal.radii),
+        "compression": np.log(element @ radii / crystal.radii),
+        "local_compression": np.log(np.cbrt((3 * near + element) / 4 @ radii**3) / crystal.radii),
         "undercoordination": cell.undercoordination,
         "second_undercoordination": (bonds - cell.generalised_coordination) / FULL_WEIGHT,
         "bond_spread": np.hypot(spread**0.5, 0.01) - 0.01,  # which tells bcc from fcc
     }
     units = hyper.surrounding_units
     surroundings = {name: values / units[name] for name, values in geometry.items()}
-    surroundings |= {f"{name}_contrast": (near - own) @ trait / units["contrast"] for name, trait in traits.items()}
+    surroundings |= {f"{name}_contrast": (near - element) @ trait / units["contrast"] for name, trait in traits.items()}
     second_order = {f"{a}*{b}": surroundings[a] * surroundings[b] for a, b in _PRODUCTS}
     around = cell.bonds.mean(crystal.radii[cell.bonds.pairs.second], crystal.radii)
     second_order["strain_gradient"] = np.log(around / crystal.radii) / units["strain_gradient"]
@@ -133,10 +134,10 @@ def site_features(cell: Cell, crystal: Crystal, metals: Mapping[str, Metal], hyp
         second_order[f"{name}_variance"] = (near @ traits[name] ** 2 - (near @ traits[name]) ** 2) / units["contrast"]
     for name in "valence", "electronegativity", "sp", "size":
         second_order[f"far_{name}_contrast"] = 2 * (far - near) @ traits[name] / units["contrast"]
-    own_traits = {name: own @ trait for name, trait in traits.items()}
-    elements = dict(zip(symbols, own.T, strict=True))
-    neighbours = {f"near_{symbol}": column for symbol, column in zip(symbols, (near - own).T, strict=True)}
-    x = dict(zip(symbols, np.tile(own.mean(axis=0), (len(own), 1)).T, strict=True))
+    own_traits = {name: element @ trait for name, trait in traits.items()}
+    elements = dict(zip(symbols, element.T, strict=True))
+    neighbours = {f"near_{symbol}": column for symbol, column in zip(symbols, (near - element).T, strict=True)}
+    x = dict(zip(symbols, np.tile(element.mean(axis=0), (len(element), 1)).T, strict=True))
     composition = {f"all_{symbol}": x[symbol] - elements[symbol] for symbol in symbols}
     for (a, b), order in product(combinations(symbols, 2), (0, 1)):  # the first two terms of Redlich and Kister
         composition[f"mixing_{a}_{b}_{order}"] = 4 * x[a] * x[b] * (x[a] - x[b]) ** order

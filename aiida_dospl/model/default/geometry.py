@@ -53,7 +53,8 @@ class Geometry:
             images = np.array(list(np.ndindex(*repeats)))
             positions = ((images[:, None] + cell.positions) / repeats).reshape(-1, 3)
             atoms = np.tile(np.arange(len(cell)), len(images))
-            cell, sites = cell.take(atoms, repeats[:, None] * cell.lattice, positions), sites[atoms]
+            cell = cell.take(atoms, repeats[:, None] * cell.lattice, positions)
+            sites = sites[atoms]
         return cls(cell, rotations, sites, origins, metals, hyper)
 
     @property
@@ -170,11 +171,11 @@ def _screened(pairs: Pairs, radii: np.ndarray, screening: np.ndarray) -> np.ndar
     rounded = np.rint(1e4 * clusters + 0.123).astype(np.int32)
     order = np.lexsort((*rounded.T, pairs.first))
     for atom in range(count):
-        own = order[starts[atom] : starts[atom + 1]]
-        if (key := rounded[own].tobytes()) not in known:
-            cluster = np.r_[[[0, 0, 0, 1]], clusters[own]]
+        cluster_pairs = order[starts[atom] : starts[atom + 1]]
+        if (key := rounded[cluster_pairs].tobytes()) not in known:
+            cluster = np.r_[[[0, 0, 0, 1]], clusters[cluster_pairs]]
             known[key] = screened_constants(cluster[:, :3], cluster[:, 3], screening)
-        result[np.r_[atom, count + own]] = known[key]
+        result[np.r_[atom, count + cluster_pairs]] = known[key]
     return result
 
 

@@ -127,7 +127,8 @@ class Learner:
         # Scale the bars of the curve and of the band centre to the misses, in units of those bars.
         expected = Variances.of(variances, variances / prior_variances, 0, *bands.misses["difficulty"].T)
         misses += bands.misses["left_out"]
-        band, missed = Descriptors(training.edges, curves), Descriptors(training.edges, curves - misses)
+        band = Descriptors(training.edges, curves)
+        missed = Descriptors(training.edges, curves - misses)
         sigmas = [
             norms(misses) / norms(curves) / bars.errors(curves, expected, self.channel),
             np.nan_to_num((band.band_centre - missed.band_centre) / bars.of_band_centre(band, expected, self.channel)),

@@ -113,7 +113,7 @@ def kernel_terms(a: Sites, b: Sites, hyper: Hyperparameters, geometry: np.ndarra
     lengths, element = hyper.kernel_lengths, a.element @ b.element.T
     geometry = geometry_likeness(a, b, hyper) if geometry is None else geometry
     # Under the root, since spectra change fastest near a pure metal, as the first solute atoms smear its peaks.
-    apart = _squares(*(np.sqrt(own.composition + lengths["dilute"]) / lengths["composition"] for own in (a, b)))
+    apart = _squares(*(np.sqrt(side.composition + lengths["dilute"]) / lengths["composition"] for side in (a, b)))
     composition = _matern(apart) * geometry
     of_cell = [lengths["exposure"], lengths["cell_stacking"]]
     apart += _squares(*(sites.columns("exposure", "stacking") / of_cell for sites in (a, b)))
@@ -180,7 +180,7 @@ class Observations:
         for number, (part, copies) in enumerate(zip(parts, np.bincount(twins)[twins], strict=True), 1):
             part.arrangement[:] = number * (part.arrangement[0] != 0 or copies > 1)
         self.sites, self.pool = joined(parts), scipy.sparse.block_diag(pools, "csr")
-        self.owners = np.repeat(np.arange(len(parts)), [len(own) for own in shares])
+        self.owners = np.repeat(np.arange(len(parts)), [len(weights) for weights in shares])
         self.totals = (self.owners == np.arange(len(parts))[:, None]) * np.concatenate(shares)
 
     def _groups(self) -> list[tuple[Sites, np.ndarray, np.ndarray | None]]:
@@ -188,14 +188,14 @@ class Observations:
         training, ideal = self.training, {}
         groups: list[tuple[Sites, np.ndarray, np.ndarray | None]] = []
         atoms = [Sites.of_cell(s.cell, s.lattice, training.elements) if s.cell else None for s in training.systems]
-        features = [own and np.c_[100 * own.element, own.columns("neighbours", *GEOMETRY[:2])] for own in atoms]
+        features = [run and np.c_[100 * run.element, run.columns("neighbours", *GEOMETRY[:2])] for run in atoms]
         for resolution in FINEST * 1.5 ** np.arange(14):
-            labels = [None if own is None else labels_of(own / resolution) for own in features]
-            if sum(own.max() + 1 for own in labels if own is not None) <= self.hyper.most_observations:
+            labels = [None if rows is None else labels_of(rows / resolution) for rows in features]
+            if sum(found.max() + 1 for found in labels if found is not None) <= self.hyper.most_observations:
                 break
-        for row, (system, sites, own) in enumerate(zip(training.systems, atoms, labels, strict=True)):
-            if system.cell and sites and own is not None:
-                groups.append((sites.pooled(own, system.cell), np.bincount(own) / len(own), own))
+        for row, (system, sites, by_atom) in enumerate(zip(training.systems, atoms, labels, strict=True)):
+            if system.cell and sites and by_atom is not None:
+                groups.append((sites.pooled(by_atom, system.cell), np.bincount(by_atom) / len(by_atom), by_atom))
             else:
                 formula = with_lattice(system, training, self.hyper)
                 if (kind := (formula.shape, formula.facet, formula.lattice)) not in ideal:
@@ -228,8 +228,8 @@ class Observations:
 
     @cached_property
     def _stretches(self) -> tuple[float, float]:
-        own = [_stretch(system.cell, self.hyper) if system.cell else 0.0 for system in self.training.systems]
-        return min(own), max(own)
+        stretches = [_stretch(system.cell, self.hyper) if system.cell else 0.0 for system in self.training.systems]
+        return min(stretches), max(stretches)
 
     @cached_property
     def folds(self) -> np.ndarray:
@@ -323,7 +323,7 @@ class Regression:
 def _drift(observed: Observations) -> np.ndarray:
     """From each element's curves, or else from whole cells', where a band that grows could pass for one that moves."""
     training, rows = observed.training, []
-    resolved = [own for own in training.spectra if own.material.cell and own.site_values is not None]
+    resolved = [run for run in training.spectra if run.material.cell and run.site_values is not None]
     for spectrum in resolved or training.spectra:
         system = spectrum.material
         for element in system.fractions if resolved else [None]:
@@ -363,14 +363,16 @@ class RegressedAlloys:
         regression, amplitudes = self.regression, self.regression.amplitudes
         if selection.sites == "surface":
             shares = shares * (sites.undercoordination >= min(EXPOSED, sites.undercoordination.max()))
-        shares, is_selected = shares / shares.sum(), np.array(self.training.elements) == selection.element
+        shares = shares / shares.sum()
+        is_selected = np.array(self.training.elements) == selection.element
         element = np.broadcast_to(is_selected, fractions.shape) * 1.0 if selection.element else fractions
         alloys = sites.as_alloy(fractions[0]).take(np.zeros(len(fractions), int))
         alloys = replace(alloys, element=element, neighbours=fractions, composition=fractions)
         likeness = shares @ geometry_likeness(sites, regression.observed.sites, self.hyper)
         weights, explained = regression.weights(alloys, likeness)
         # The kernel of each alloy with itself, term by term.
-        same, geometry = (element**2).sum(axis=1), shares @ geometry_likeness(sites, sites, self.hyper) @ shares
+        same = (element**2).sum(axis=1)
+        geometry = shares @ geometry_likeness(sites, sites, self.hyper) @ shares
         terms = [*[same * geometry] * 3, geometry, 1, same, 1, same, 0, same]
         prior = sum(amplitude * term for amplitude, term in zip(amplitudes, terms, strict=True))
         return regression.predict(weights, fractions, channel), prior - explained

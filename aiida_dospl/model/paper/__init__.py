@@ -69,7 +69,7 @@ class PaperMethod(Method):
         elif missing := " and ".join(format_miller(facet) for facet in needed if facet and facet not in known):
             targets = targets.beyond(f"{system} needs training slabs of {missing}, which the model lacks", "add them")
         if system.shape == "particle" and system.coordination:
-            bonds = [own for row in targets.members if (own := self.training.systems[row].coordination)]
+            bonds = [mean for row in targets.members if (mean := self.training.systems[row].coordination)]
             if bonds and not min(bonds) - _SIZE < system.coordination < max(bonds) + _SIZE:
                 cause = f"{system} has {system.coordination:.1f} bonds an atom, and the training particles"
                 targets = targets.beyond(f"{cause} {min(bonds):.1f} to {max(bonds):.1f}", "add one of its size")
@@ -88,7 +88,7 @@ class PaperMethod(Method):
                 for surface in self._on_facet(targets, facet):
                     surfaces[surface.rows, column] = self.estimate(surface).values
             estimates = [self.second_stage(targets, curves)[1] for curves in surfaces]
-            return replace(estimates[0], values=np.concatenate([own.values for own in estimates]))
+            return replace(estimates[0], values=np.concatenate([one.values for one in estimates]))
         weights = training_weights(self.training, targets, self.training.settings.features or ())
         coefficients = np.tensordot(weights, self.basis.coefficients, 1)
         return Estimate(self.basis.curves(coefficients), facts={"coefficients": coefficients[0].tolist()})

@@ -146,8 +146,8 @@ class Search:
         parts, notes = [], {}
         for index, chunk, many in self._predictions():
             notes[index] = many.cases[0].notes
-            own = {"candidate": chunk.rows, "extrapolated": chunk.extrapolated, "batch": np.full(len(chunk), index)}
-            parts.append(own | self._figures(many))
+            marks = {"candidate": chunk.rows, "extrapolated": chunk.extrapolated, "batch": np.full(len(chunk), index)}
+            parts.append(marks | self._figures(many))
         columns = {name: np.concatenate([part.pop(name) for part in parts]) for name in list(parts[0])}
         misses, millers = self._misses(columns[self.by]), [miller for miller, _ in self.batches]
         surfaces = np.array([self.options.surfaces.index(miller) for miller in millers])[columns["batch"]]
@@ -203,7 +203,7 @@ class Search:
             figures[f"{self.by}_std"] = self._error_bars(many, many.std, figures[self.by])
         return figures
 
-    def _error_bars(self, many: Predictions, std: np.ndarray, own: np.ndarray) -> np.ndarray:
+    def _error_bars(self, many: Predictions, std: np.ndarray, exact: np.ndarray) -> np.ndarray:
         """The root mean square change of the ranked figure from its ``own`` values, if the curves are off by ``std``.
 
         Errors in neighbouring bins go together, so each trial moves a whole curve by one of :attr:`_error_shapes`.
@@ -216,7 +216,7 @@ class Search:
                 moved = getattr(replace(band, values=trials), self.by)
             elif self.reference:
                 moved = sigma(trials, self.reference.values)
-            squares[rows] = ((moved - own[rows]) ** 2).mean(axis=0)
+            squares[rows] = ((moved - exact[rows]) ** 2).mean(axis=0)
         return np.sqrt(squares)
 
     @cached_property
@@ -298,7 +298,7 @@ def _on_surface(name: str, miller: Miller | None) -> str:
 
 def _assumed(found: Screen, notes: dict[int, Sequence[str]]) -> list[str]:
     """From each batch's ``notes``: what was assumed about all formulas, and about the best structures."""
-    lines = [note for index, own in notes.items() if not found.systems[index].cell for note in own]
+    lines = [note for index, said in notes.items() if not found.systems[index].cell for note in said]
     for row, index in enumerate(found.system_index[:_NOTED]):
         lines += [f"{found.name(row)}: {note}" for note in notes[index] if found.systems[index].cell]
     return list(dict.fromkeys(lines))

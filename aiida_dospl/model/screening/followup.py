@@ -33,9 +33,9 @@ def worth_checking(found: Screen, misses: np.ndarray, trained: Sequence[System])
         """Take out this very structure, and the formulas within ``radius`` of its composition."""
         if system.cell:
             free[cells == system.cell.fingerprint] = False
-        alike = np.array([not own.cell and _same_kind(own, system) for own in found.systems])[found.system_index]
-        own = system.fractions_of(found.elements)
-        free[alike & (abs(found.fractions - own).sum(axis=1) / 2 < radius - 1e-9)] = False
+        alike = np.array([not case.cell and _same_kind(case, system) for case in found.systems])[found.system_index]
+        fractions = system.fractions_of(found.elements)
+        free[alike & (abs(found.fractions - fractions).sum(axis=1) / 2 < radius - 1e-9)] = False
 
     for system in trained:
         rule_out(system, 0 if system.is_ordered else _COMPUTED)

@@ -222,7 +222,8 @@ class Screen(Result):
         ranked = sorted(self.figures, key=lambda name: (not name.startswith(self.by), name))
         check = "check_with_dft" if "band_centre" in self.figures else "check_next"
         yield ["rank", "name", "miller", "lattice", *self.elements, *ranked, "extrapolated", check]
-        checked, lattices = set(self.next_rows.tolist()), [system.lattice or "" for system in self.systems]
+        checked = set(self.next_rows.tolist())
+        lattices = [system.lattice or "" for system in self.systems]
         millers = ["({} {} {})".format(*system.miller) if system.miller else "" for system in self.systems]
         for rows in slices(len(self), _TABLE_BLOCK):
             numbers = np.column_stack([self.fractions[rows], *(self.figures[name][rows] for name in ranked)]).tolist()

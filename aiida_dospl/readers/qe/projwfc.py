@@ -95,11 +95,11 @@ def read(files: Files, request: Request) -> Dos:
 
 def _site_curves(shells: list[_Shell], curves: list[np.ndarray], letter: str, atoms: int) -> Channels:
     """The sum over each atom's shells of one letter, and for d its orbitals, unless the files are by j."""
-    own = [(shell, curve) for shell, curve in zip(shells, curves, strict=True) if shell.letter == letter]
-    has_orbitals = letter == "d" and all(not shell.j and len(curve) == 6 for shell, curve in own)
+    found = [(shell, curve) for shell, curve in zip(shells, curves, strict=True) if shell.letter == letter]
+    has_orbitals = letter == "d" and all(not shell.j and len(curve) == 6 for shell, curve in found)
     names = (letter, *qe.D_ORBITALS) if has_orbitals else (letter,)
     sites = np.zeros((len(names), atoms, *curves[0].shape[1:]))
-    for shell, curve in own:
+    for shell, curve in found:
         sites[:, shell.atom - 1] += curve[: len(names)]
     return dict(zip(names, sites, strict=True))
 
@@ -157,9 +157,9 @@ def _check_channel(shells: list[_Shell], symbols: Sequence[str], channel: str, c
         by_species.setdefault(shell.species, set()).add(shell.number)
     present = {symbols[atom - 1] for atom in by_atom}
     for atom, element in enumerate(symbols, 1):
-        if own := by_atom.get(atom):  # with spin-orbit coupling, any shell but s has two values of j
-            one_j = own[0].j and channel != "s" and len({shell.j for shell in own}) == 1
-            lost = one_j or len(own) < len(by_species[own[0].species])
+        if files := by_atom.get(atom):  # with spin-orbit coupling, any shell but s has two values of j
+            one_j = files[0].j and channel != "s" and len({shell.j for shell in files}) == 1
+            lost = one_j or len(files) < len(by_species[files[0].species])
         else:
             lost = element in present or {"d": element in GROUPS, "f": False}.get(channel, not complete)
         if lost:

@@ -248,7 +248,8 @@ def meaning(name: str) -> Column | None:
     words = [word for word in words if word not in _SPINS and word not in _TOTAL and word not in _FILLERS]
     if match := next(filter(None, map(_ORBITAL.fullmatch, reversed(words))), None):
         words.remove(match[0])
-        orbital, spin = {"dx2": "dx2-y2", "dzx": "dxz"}.get(match[1], match[1]), _SPINS.get(match[2], spin)
+        orbital = {"dx2": "dx2-y2", "dzx": "dxz"}.get(match[1], match[1])
+        spin = _SPINS.get(match[2], spin)
     element = words.pop().capitalize() if words and atomic_numbers.get(words[-1].capitalize()) else None
     return Column(orbital, spin, element) if not words and (orbital or spin is not None) else None
 
@@ -271,7 +272,7 @@ class DosTable:
 
     def _chosen(self, channel: str) -> dict[int, Column]:
         names = {channel, *ORBITALS.get(channel, ())}
-        chosen = {index: own for index, own in self._meanings.items() if names & {own.shell, own.orbital}}
+        chosen = {index: column for index, column in self._meanings.items() if names & {column.shell, column.orbital}}
         if not any(column.orbital or column.element for column in self._meanings.values()):
             chosen = {index: Column(channel, column.spin, None) for index, column in self._meanings.items()}
         if not chosen:

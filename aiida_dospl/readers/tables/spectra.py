@@ -185,7 +185,7 @@ def _dos(found: Found, files: Files, request: Request, level: float | None, told
             on_grid = {column: np.interp(energies, axis, curve) for column, curve in columns.items()}
             parts[name] = parts.get(name) or _parts(on_grid, material.amounts, name, pers[name])
     energies, whole = energies - level, material.amounts
-    channels = {name: _mean(own)[None] for name, own in parts.items()}
+    channels = {name: _mean(pieces)[None] for name, pieces in parts.items()}
     if level == 0 and channel == "d" and checks.is_late(whole):
         _check_zero(energies[1:], channels["d"][0, :, 1:].sum(axis=0))
     if not same_axes(folder.atoms, material.cell):

@@ -160,8 +160,10 @@ class CampaignPlan:
 
     def __init__(self, inputs: Mapping[str, Any]) -> None:
         self.inputs, self.engine, self.label = inputs, engine_for(inputs["code"]), inputs["label"].value
-        self.settings, self.design = inputs["settings"].get_dict(), Design(**inputs["design"].get_dict())
-        self.structures, self.spectra = inputs.get("structures", {}), list(inputs.get("spectra", {}).values())
+        self.settings = inputs["settings"].get_dict()
+        self.design = Design(**inputs["design"].get_dict())
+        self.structures = inputs.get("structures", {})
+        self.spectra = list(inputs.get("spectra", {}).values())
         self.training, self.prior = inputs["train"]["settings"].get_dict(), inputs["train"].get("prior")
 
     def first_runs(self) -> list[CampaignRun]:
@@ -169,7 +171,10 @@ class CampaignPlan:
         recipes = [Recipe(**fields) for fields in self.inputs["recipes"].get_list()]
         runs = self.runs_of(recipes)
         built = {run.name: Recipe(**run.recipe) for run in runs if run.recipe}
-        atoms = {name: sum(own.counts.values()) * (own.repeat if own.ordering else 1) for name, own in built.items()}
+        atoms = {
+            name: sum(recipe.counts.values()) * (recipe.repeat if recipe.ordering else 1)
+            for name, recipe in built.items()
+        }
         for name, structure in sorted(self.structures.items()):
             if any(run.name == name for run in runs):
                 raise InputError(f"A structure and a formula are both named {name}: rename the file, or leave one out.")

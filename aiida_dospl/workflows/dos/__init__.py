@@ -226,7 +226,8 @@ class DosWorkChain(WorkChain):
         if after.symbols != dft.cell.symbols:
             cause = f"the relaxation of {dft.structure.get_formula()} returned {relaxed.get_formula()}."
             return self.exit_codes.ERROR_UNUSABLE_RESULT.format(cause=cause)
-        loss, change = 1 - after.volume / dft.unrelaxed.get_cell_volume(), abs(after.volume / dft.cell.volume - 1)
+        loss = 1 - after.volume / dft.unrelaxed.get_cell_volume()
+        change = abs(after.volume / dft.cell.volume - 1)
         if loss > _MAX_SHRINKAGE and len(dft.recommended_cutoffs()) < len(after.counts):
             return self.exit_codes.ERROR_CELL_COLLAPSED.format(loss=loss)
         self.ctx.update(structure=relaxed, is_relaxed=change <= _CONVERGED_VOLUME)
@@ -318,8 +319,8 @@ def read_retrieved(retrieved: orm.FolderData, name: str) -> str:
 
 def error_line(*logs: str) -> str:
     """The code's own last error in any of the ``logs``. A launcher, such as srun, is quoted only if nothing else is."""
-    own = [re.sub(_LAUNCHER_LINE, "", log) for log in logs]
-    searches = [*product(_ERRORS[:-1], own), *((_ERRORS[-1], log[-_LOG_END:]) for log in (*own, *logs))]
+    cleaned = [re.sub(_LAUNCHER_LINE, "", log) for log in logs]
+    searches = [*product(_ERRORS[:-1], cleaned), *((_ERRORS[-1], log[-_LOG_END:]) for log in (*cleaned, *logs))]
     found = next(filter(None, starmap(re.findall, searches)), [""])
     return " ".join(found[-1].replace("|", " ").split())[:300]
 

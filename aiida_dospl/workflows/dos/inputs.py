@@ -79,7 +79,7 @@ def standardized(structure: orm.StructureData, kinds: Collection[str] = ()) -> o
     atoms = structure.get_ase()
     atoms.pbc = True
     with suppress(InputError, np.linalg.LinAlgError):  # An open direction keeps its own vacuum if it has enough.
-        cell = own if ((own := Cell.of(atoms)).vacuum == cell.vacuum).all() else cell
+        cell = periodic if ((periodic := Cell.of(atoms)).vacuum == cell.vacuum).all() else cell
     lattice, positions = cell.lattice.copy(), cell.positions.copy()
     if cell.shape == "slab":
         axis = cell.vacuum.argmax()
@@ -169,8 +169,10 @@ class InputSet(ABC):
         known, kinds = self.settings.moments, self.unrelaxed.get_site_kindnames()  # VASP's relaxation forgets kinds.
         if (cell := Cell.of(self.ports["structure"])).moments is not None and cell.antiparallel.any():
             # The structure gives the directions, and the sizes for elements that the settings lack.
-            own = {symbol: float(abs(cell.moments[np.array(cell.symbols) == symbol]).max()) for symbol in cell.counts}
-            sizes = {symbol: abs(known.get(symbol, size)) for symbol, size in own.items()}
+            largest = {
+                symbol: float(abs(cell.moments[np.array(cell.symbols) == symbol]).max()) for symbol in cell.counts
+            }
+            sizes = {symbol: abs(known.get(symbol, size)) for symbol, size in largest.items()}
             known = {f"{symbol}2": -size for symbol, size in sizes.items()} | known | sizes
         given = [known.get(kind) for kind in kinds]
         is_polarised = any(given) if self.settings.spin == "auto" else self.settings.spin

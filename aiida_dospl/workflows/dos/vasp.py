@@ -111,20 +111,20 @@ class VaspInputs(InputSet):
 
     def relax_tags(self) -> dict[str, Any]:
         """The INCAR of the relaxation. In a slab or particle only atoms move."""
-        own = {tag: value for tag, value in self.settings.incar.items() if tag not in _DOS_TAGS}
-        if not self.is_bulk and Tags(own).number("ISIF") in (3, 6, 7, 8):
-            raise InputError(f"ISIF = {own['isif']} would close the vacuum of a slab or particle: leave it out.")
+        given = {tag: value for tag, value in self.settings.incar.items() if tag not in _DOS_TAGS}
+        if not self.is_bulk and Tags(given).number("ISIF") in (3, 6, 7, 8):
+            raise InputError(f"ISIF = {given['isif']} would close the vacuum of a slab or particle: leave it out.")
         tags = self._shared_tags() | self._parallel_tags(for_dos=False)
         tags.update(ibrion=2, isif=3 if self.is_bulk else 2, nsw=100, nelmin=4, ediffg=-self.settings.force_tolerance)
         tags.update(ismear=0 if self.cell.shape == "particle" else 1)  # Tetrahedra give wrong forces in a metal.
-        return tags | own
+        return tags | given
 
     def static_tags(self, more_bands: float = 1.0) -> dict[str, Any]:
         """The INCAR of the static run, which gives the DOS."""
-        own = {tag: value for tag, value in self.settings.incar.items() if tag not in _RELAXATION_TAGS}
+        given = {tag: value for tag, value in self.settings.incar.items() if tag not in _RELAXATION_TAGS}
         bottom, top = self.settings.window
-        low = Tags(own).number("EMIN", _FERMI_LEVELS[0] + bottom - MARGIN)
-        high = Tags(own).number("EMAX", _FERMI_LEVELS[1] + top + MARGIN)
+        low = Tags(given).number("EMIN", _FERMI_LEVELS[0] + bottom - MARGIN)
+        high = Tags(given).number("EMAX", _FERMI_LEVELS[1] + top + MARGIN)
         if high - low < top - bottom:
             raise InputError(f"EMIN = {low:g} and EMAX = {high:g} are closer than the window is wide: leave them out.")
         if len(valence := self._from_potcars("ZVAL")) < len(self.potentials):
@@ -132,7 +132,7 @@ class VaspInputs(InputSet):
         tags = self._shared_tags() | self._parallel_tags(for_dos=True)
         tags.update(ibrion=-1, nsw=0, ismear=-5 if self.has_tetrahedra else 0, lorbit=11, emin=low, emax=high)
         tags.update(nedos=round((high - low) / self.settings.energy_step) + 1)
-        return tags | {"nbands": self.count_bands(valence, more_bands)} | own
+        return tags | {"nbands": self.count_bands(valence, more_bands)} | given
 
     def _shared_tags(self) -> dict[str, Any]:
         settings, atoms = self.settings, len(self.cell)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import aiida_dospl as dospl
 from aiida_dospl.core.hyperparameters import Hyperparameters
-from aiida_dospl.model.default.alloys import TABLED, AlloyTable, Node
+from aiida_dospl.model.default.alloys import TABLED, AlloyTable, TableRow
 from tests.model.default.cases import distance, mixed, pretrained_with
 
 METALS = ["Ag", "Au", "Cu", "Pd", "Pt"]
@@ -19,7 +19,7 @@ def made_up_node(system):
     """Its curve is the fractions, and their squares."""
     fractions = np.array([system.amounts.get(metal, 0) for metal in METALS]) / sum(system.amounts.values())
     rows = len(system.amounts) + 1
-    return Node(np.tile([fractions, fractions**2], (1, rows, len(TABLED), 1, 1)), np.ones((1, rows, 5)))
+    return TableRow(np.tile([fractions, fractions**2], (1, rows, len(TABLED), 1, 1)), np.ones((1, rows, 5)))
 
 
 def interpolated(*amounts):
@@ -35,7 +35,7 @@ def test_interpolation_is_linear_between_the_nearest_compositions(amounts):
     fractions, (((linear, square),), table) = np.divide(amounts, sum(amounts)), interpolated(amounts)
     np.testing.assert_allclose(linear, fractions, atol=1e-6)
     assert -1e-3 < (square - fractions**2).min() <= (square - fractions**2).max() < 1 / table.divisions**2
-    assert len(table.nodes) <= np.count_nonzero(amounts)
+    assert len(table.rows) <= np.count_nonzero(amounts)
 
 
 @given(AMOUNTS, AMOUNTS)
