@@ -33,10 +33,9 @@ def store_dos(spectrum: Spectrum, label: str | None = None) -> orm.ArrayData:
     if spectrum.material.cell and inputs["system"] is spectrum.material.cell.node:
         details["structure"] = inputs["system"].uuid
     key = request_key(spectrum.fingerprint, spectrum.quantity, spectrum.material, details)
-    curves = {name: rows for name, rows in inputs["raw"].get_iterarrays() if name not in ("axis", "values")}
     for node in earlier_results(key, label=label):
-        names = node.get_arraynames()
-        if all(name in names and np.array_equal(node.get_array(name), rows) for name, rows in curves.items()):
+        stored = from_node(node).all_channels
+        if all(np.array_equal(stored.get(name), rows) for name, rows in spectrum.all_channels.items()):
             return node
     return record(steps.make_dos, inputs, lambda: label, key)
 

@@ -188,8 +188,9 @@ class Descriptors:
     @property
     def upper_edge(self) -> np.ndarray:
         """The energy, in eV, of the highest peak of the DOS's Hilbert transform, as in pymatgen."""
-        gaps = self.edges[None, :] - centres_of(self.edges)[:, None]
-        transform = self._density @ (np.diff(self._inside)[:, None] / gaps)
+        bins = len(self.edges) - 1  # Row i of the kernel has 1 / (edge - centre i), with equal bins as the unit.
+        kernel = np.lib.stride_tricks.sliding_window_view(1 / np.arange(0.5 - bins, bins), bins + 1)[::-1].copy()
+        transform = (self._density * np.diff(self._inside)) @ kernel
         return np.where(np.isnan(self.band_centre), np.nan, self.edges[transform.argmax(axis=-1)])
 
     @property

@@ -26,7 +26,7 @@ MAX_REACH = 1.0
 """No line is followed further than this many intervals beyond its two systems."""
 
 
-class Features(NamedTuple):
+class SystemFeatures(NamedTuple):
     """Of m systems: ``fractions`` and n_d, ``d_shell``, are (m, elements); ``structural`` holds CN / 12 and F_mix.
 
     A feature that is not used has no columns.
@@ -36,9 +36,9 @@ class Features(NamedTuple):
     d_shell: np.ndarray
     structural: np.ndarray
 
-    def take(self, rows: np.ndarray) -> "Features":
+    def take(self, rows: np.ndarray) -> "SystemFeatures":
         """Some of the systems."""
-        return Features(*(array[rows] for array in self))
+        return SystemFeatures(*(array[rows] for array in self))
 
 
 def training_weights(training: TrainingSet, targets: Targets, features: Collection[str]) -> np.ndarray:
@@ -99,10 +99,10 @@ def _on_one_facet(
 ) -> np.ndarray:
     """The weights, (m, runs), for m compositions of the ``target``."""
 
-    def features(fractions: np.ndarray, coordination: np.ndarray, mixing: np.ndarray) -> Features:
+    def features(fractions: np.ndarray, coordination: np.ndarray, mixing: np.ndarray) -> SystemFeatures:
         d_shell = fractions * list(map(d_filling, training.elements)) if "n_d" in names else fractions[:, :0]
         structural = np.c_[coordination / 12, mixing][:, ["cn" in names, "f_mix" in names]]
-        return Features(fractions, fractions if "composition" in names else d_shell, structural)
+        return SystemFeatures(fractions, fractions if "composition" in names else d_shell, structural)
 
     systems, trained = [training.systems[row] for row in runs], training.fractions[runs]
     (coordination, mixing), merge = bonding(systems), _merge_replicates(systems, target)
@@ -136,7 +136,7 @@ def _merge_replicates(systems: Sequence[System], target: System) -> np.ndarray:
     return merge
 
 
-def interpolation_weights(known: Features, new: Features) -> np.ndarray:
+def interpolation_weights(known: SystemFeatures, new: SystemFeatures) -> np.ndarray:
     """The weights, (new, known), of systems of distinct compositions.
 
     A target that lacks some element uses only the systems that lack it too, if there are enough of them.
@@ -158,7 +158,7 @@ def interpolation_weights(known: Features, new: Features) -> np.ndarray:
     return weights
 
 
-def _between_two(hull: Hull, known: Features, new: Features) -> np.ndarray:
+def _between_two(hull: Hull, known: SystemFeatures, new: SystemFeatures) -> np.ndarray:
     """Equation (5): each feature places the target between the two systems around it, and their mean is taken."""
     x, new_x = (hull.coordinates(side.fractions)[:, 0] for side in (known, new))
     order = np.argsort(x)
@@ -182,10 +182,10 @@ def _between_two(hull: Hull, known: Features, new: Features) -> np.ndarray:
     return weights
 
 
-def _nearest(hull: Hull, known: Features, new: Features) -> np.ndarray:
+def _nearest(hull: Hull, known: SystemFeatures, new: SystemFeatures) -> np.ndarray:
     """Equations (6) to (8): the nearest systems, three in a ternary and any that tie, weighted by 1 / d."""
 
-    def vectors(features: Features) -> np.ndarray:  # a trace of the composition decides where the features cannot
+    def vectors(features: SystemFeatures) -> np.ndarray:  # a trace of the composition decides where the features cannot
         return np.c_[features.d_shell, features.structural, 1e-4 * features.fractions]
 
     distances = np.maximum(((vectors(new)[:, None] - vectors(known)) ** 2).sum(axis=2), 1e-30)

@@ -2,10 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -103,17 +102,18 @@ class TrainingSet:
 
     def spectrum(self, row: int) -> Spectrum:
         """One of :attr:`spectra`, without making the others."""
-        *before, entry = self._record.attributes["spectra"][: row + 1]
-        spectrum = make_spectrum(self.quantity, self.axis, self.values[row], self.systems[row], **stored_details(entry))
+        runs = self._record.attributes["spectra"][: row + 1]
+        details = stored_details(runs[-1])
+        spectrum = make_spectrum(self.quantity, self.axis, self.values[row], self.systems[row], **details)
 
-        def curves(name: str, count: Callable[[dict[str, Any]], int]) -> np.ndarray:
-            return self._record.arrays[name][sum(map(count, before)) :][: count(entry)].astype(float)
+        def block(array: str, counts: list[int]) -> np.ndarray:
+            return self._record.arrays[array][sum(counts[:-1]) : sum(counts)].astype(float)
 
+        sites = block("site_values", [run["sites"] for run in runs]) if runs[-1]["sites"] else None
         channels = {
-            name: curves(f"channel_{name}", lambda run, name=name: run["channels"].get(name, 0))  # type: ignore[misc]
-            for name in entry.get("channels", ())
+            name: block(f"channel_{name}", [run["channels"].get(name, 0) for run in runs])
+            for name in runs[-1].get("channels", ())
         }
-        sites = curves("site_values", itemgetter("sites")) if entry["sites"] else None
         return spectrum.replace(site_values=sites, channels=channels)
 
     @property

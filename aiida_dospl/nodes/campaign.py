@@ -7,7 +7,7 @@ from typing import Any
 from aiida import orm
 
 from aiida_dospl.errors import InputError
-from aiida_dospl.nodes.lookup import name_of, training_spectra
+from aiida_dospl.nodes.lookup import among, name_of, training_spectra
 
 _CAMPAIGN = {"process_type": "aiida.workflows:dospl.campaign"}
 _LEDGER = "dospl_campaign"  # the extra of a campaign's node that holds its ledger
@@ -105,7 +105,7 @@ def campaigns_labelled(label: str) -> list[orm.WorkChainNode]:
 def campaign_of(model: orm.Node) -> Any:
     """The latest campaign that returned a model, or else some of its spectra; None if there is none."""
     for results in [model], training_spectra(model):
-        query = orm.QueryBuilder().append(orm.Data, filters={"id": {"in": [node.pk for node in results]}}, tag="result")
+        query = orm.QueryBuilder().append(orm.Data, filters=among(node.pk for node in results), tag="result")
         if campaigns := query.append(orm.WorkChainNode, with_outgoing="result", filters=_CAMPAIGN).all(flat=True):
             return max(campaigns, key=lambda campaign: campaign.ctime)
     return None

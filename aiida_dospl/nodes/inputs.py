@@ -10,7 +10,7 @@ from aiida_dospl.errors import InputError
 from aiida_dospl.nodes import node_to_record, system_from_node, system_node, to_node
 from aiida_dospl.nodes.lookup import name_of
 from aiida_dospl.record import Record
-from aiida_dospl.spectrum import CHANNELS, Selection, Spectrum, make_spectrum
+from aiida_dospl.spectrum import Selection, Spectrum, make_spectrum
 from aiida_dospl.structures.system import System, systems_from_record, systems_to_record
 
 _RAW_DETAILS = ("sources", "notes", "binned", "broadening")
@@ -21,11 +21,13 @@ def raw_inputs(spectrum: Spectrum) -> dict[str, orm.Data]:
     """The inputs of ``make_dos``: ``raw``, ``system`` and ``settings``."""
     if spectrum.prediction is not None:
         raise InputError(f"{spectrum.name} is a prediction, and would be stored as DFT: predict it from its model.")
-    arrays = {name: getattr(spectrum, name) for name in ("axis", "values", "site_values")}
-    arrays |= {f"channel_{name}": rows for name, rows in spectrum.channels.items()}
-    attributes = {name: getattr(spectrum, name) for name in ("quantity", *_RAW_DETAILS)}
+    attributes = {name: value for name, value in spectrum.details.items() if name in _RAW_DETAILS}
     attributes |= {name: spectrum.material.attributes[name] for name in _STATED}
-    attributes["selection"] = spectrum.selection.as_dict()
+    attributes |= {"quantity": spectrum.quantity, "selection": spectrum.selection.as_dict()}
+    arrays = {"axis": spectrum.axis, "values": spectrum.values, "site_values": spectrum.site_values}
+    if spectrum.channels:  # in one array, as AiiDA's time to store a node goes with its number of files
+        attributes["channels"] = [[name, len(rows)] for name, rows in spectrum.channels.items()]
+        arrays["channels"] = np.concatenate(list(spectrum.channels.values()))
     raw = Record("raw", attributes, {name: array for name, array in arrays.items() if array is not None})
     return {"raw": to_node(raw), "system": system_node(spectrum.material), "settings": orm.Dict(spectrum.settings)}
 
@@ -33,12 +35,14 @@ def raw_inputs(spectrum: Spectrum) -> dict[str, orm.Data]:
 def spectrum_from_raw(raw: orm.ArrayData, system: orm.Data, settings: orm.Dict) -> Spectrum:
     """The inverse of :func:`raw_inputs`."""
     record = node_to_record(raw, "raw")
-    material = system_from_node(system, **{name: record.attributes[name] for name in _STATED})
-    details = {name: record.attributes[name] for name in _RAW_DETAILS} | {"settings": settings.get_dict()}
-    details["selection"] = Selection.stored_in(record.attributes)
-    arrays = dict(record.arrays)
-    channels = {name: arrays.pop(f"channel_{name}") for name in CHANNELS if f"channel_{name}" in arrays}
-    return make_spectrum(record.attributes["quantity"], system=material, **arrays, **details).replace(channels=channels)
+    attributes, arrays = record.attributes, dict(record.arrays)
+    material = system_from_node(system, **{name: attributes[name] for name in _STATED})
+    details = {name: attributes[name] for name in _RAW_DETAILS}
+    details |= {"settings": settings.get_dict(), "selection": Selection.stored_in(attributes)}
+    counts = dict(attributes.get("channels", ()))
+    parts = np.split(arrays.pop("channels"), np.cumsum(list(counts.values()))[:-1]) if counts else []
+    channels = dict(zip(counts, parts, strict=True))
+    return make_spectrum(attributes["quantity"], system=material, **arrays, **details).replace(channels=channels)
 
 
 def spectra_inputs(nodes: Iterable[orm.Node]) -> dict[str, Any]:

@@ -97,12 +97,12 @@ def _creators(pks: list[int], *columns: str) -> orm.QueryBuilder:
 
 
 def _inputs(row: Row | None) -> dict[str, Row]:
-    """The inputs of the calculation that made a node, by link label."""
-    if row is None:
-        return {}
-    query = _creators([row["pk"]])
-    query.append(orm.Data, with_outgoing="step", project=["id", "uuid", "label", "attributes"], edge_project="label")
-    return {label: _row(*columns) for *columns, label in query.all()}
+    """The inputs of the calculation that made a node, by link label. The row keeps them for the next call."""
+    if row and "inputs" not in row:
+        query, columns = _creators([row["pk"]]), ["id", "uuid", "label", "attributes"]
+        query.append(orm.Data, with_outgoing="step", project=columns, edge_project="label")
+        row["inputs"] = {label: _row(*values) for *values, label in query.all()}
+    return row["inputs"] if row else {}
 
 
 def _jobs(spectra: list[int]) -> dict[int, Row]:

@@ -43,7 +43,7 @@ MANIFEST = "manifest.csv"
 MAX_RUNS = 100_000
 _MAX_LABEL = 200
 _ANSWERS = frozenset({"fermi_energy", "per"})  # given for many runs, these yield to what a run's files say
-Result = Spectrum | InputError
+Reading = Spectrum | InputError
 
 
 class Format(NamedTuple):
@@ -328,7 +328,7 @@ def _target(text: str, bases: list[Path], places: Collection[Path], labels: dict
     raise InputError(f"there is no {text!r} beside the manifest or in the tree: correct or remove the line")
 
 
-def attempt(job: ImportJob) -> Result:
+def attempt(job: ImportJob) -> Reading:
     """A run's spectrum, or its refusal."""
     try:
         return job.found.read(job.request) if job.found else InputError(job.cause)
@@ -338,7 +338,7 @@ def attempt(job: ImportJob) -> Result:
         return InputError("there is not enough memory to read it: use fewer --jobs.")
 
 
-def read_all(jobs: Sequence[ImportJob], workers: int | None = None) -> Iterator[Result]:
+def read_all(jobs: Sequence[ImportJob], workers: int | None = None) -> Iterator[Reading]:
     """The result of each job, in order. Workers run only a little ahead, so memory does not grow with the tree."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     workers = min(workers or cores, len(jobs))
@@ -346,7 +346,7 @@ def read_all(jobs: Sequence[ImportJob], workers: int | None = None) -> Iterator[
         yield from map(attempt, jobs)
         return
     pool = ProcessPoolExecutor(workers, initializer=_start_worker)
-    ahead: deque[Future[Result]] = deque()
+    ahead: deque[Future[Reading]] = deque()
     try:
         for job in jobs:
             ahead.append(pool.submit(attempt, job))

@@ -3,12 +3,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aiida_dospl.model.neighbours import Features, interpolation_weights
+from aiida_dospl.model.neighbours import SystemFeatures, interpolation_weights
 
 
 def features(fractions, *structural):
     fractions = np.array(fractions, dtype=float)
-    return Features(
+    return SystemFeatures(
         fractions, fractions * np.linspace(1, 0.8, fractions.shape[1]), np.c_[fractions[:, :0], *structural]
     )
 
@@ -21,8 +21,8 @@ def test_a_feature_without_a_sound_line_drops_out(mixing):
 
 def test_tied_neighbours_share_their_weight():
     square = np.array([[0.3, 0.3, 0.4], [0.3, 0.4, 0.3], [0.4, 0.3, 0.3], [0.2, 0.2, 0.6]])
-    known = Features(square, np.array([[1.0, 0], [0, 1], [-1, 0], [0, -1]]), square[:, :0])
-    new = Features(np.array([[0.3, 0.3, 0.4]]), np.zeros((1, 2)), np.zeros((1, 0)))
+    known = SystemFeatures(square, np.array([[1.0, 0], [0, 1], [-1, 0], [0, -1]]), square[:, :0])
+    new = SystemFeatures(np.array([[0.3, 0.3, 0.4]]), np.zeros((1, 2)), np.zeros((1, 0)))
     np.testing.assert_allclose(interpolation_weights(known, new), [[0.25] * 4], atol=1e-6)
 
 

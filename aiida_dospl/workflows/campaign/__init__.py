@@ -12,7 +12,7 @@ from aiida_dospl.nodes import from_node
 from aiida_dospl.nodes.campaign import CampaignRun, Ledger, campaigns_labelled, cause_of_failure, error_of
 from aiida_dospl.nodes.inputs import spectra_inputs
 from aiida_dospl.nodes.lookup import assign_label, same_model, validation_of
-from aiida_dospl.workflows.campaign.plan import CampaignPlan, Request
+from aiida_dospl.workflows.campaign.plan import CampaignPlan, CampaignRequest
 from aiida_dospl.workflows.train import TrainWorkChain, checked_runs
 
 _HOPELESS = 3  # This many failures before any success point to the set-up, not to a structure.
@@ -66,13 +66,13 @@ class CampaignWorkChain(WorkChain):
 
     @classmethod
     def get_builder_from_protocol(cls, code: Any, elements: Sequence[str] = (), **choices: Any) -> ProcessBuilder:
-        """A builder for the training set of ``elements``. The ``choices`` are the fields of a `Request`."""
-        return Request(cls.get_builder(), code, **choices).for_elements(elements)
+        """A builder for the training set of ``elements``. The ``choices`` are the fields of a `CampaignRequest`."""
+        return CampaignRequest(cls.get_builder(), code, **choices).for_elements(elements)
 
     @classmethod
     def get_builder_from_model(cls, model: orm.ArrayData, add: Any = (), **changes: Any) -> ProcessBuilder:
-        """A builder that computes only ``add``, and retrains under the model's label. ``changes`` are a `Request`'s."""
-        return Request(cls.get_builder(), add=add, **changes).for_model(model)
+        """A builder that computes only ``add``, and retrains under the model's label; ``changes`` as above."""
+        return CampaignRequest(cls.get_builder(), add=add, **changes).for_model(model)
 
     @property
     def plan(self) -> CampaignPlan:

@@ -45,7 +45,7 @@ _WAIVED_AS = {"family": "potentials", "incar": "hubbard_u", "parameters": "hubba
 
 
 @dataclass
-class Request:
+class CampaignRequest:
     """A user's choices for a campaign. What is left out comes from the protocol, or from the model that is extended."""
 
     builder: Any  # the campaign's, which is to be filled

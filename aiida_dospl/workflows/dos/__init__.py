@@ -29,6 +29,7 @@ _SAME_PLACE = 1e-4  # A; a structure is the same after a trip through a file
 _RELAXED = "dospl_relaxed"  # the extra of a run that holds the UUID of its relaxed ``structure``
 _DOS_SETTINGS = {"kpoints_spacing", "smearing", "window", "energy_step"}  # They have no part in a relaxation.
 _LAUNCHER_LINE = r"(?m)^[ \t]*(?:srun|mpirun|mpiexec|prterun|application called|MPI_ABORT|Abort\(|\[\S+\]).*\n?"
+_HARMLESS_LINE = r"(?m)^.*(?:WARNING: small aliasing|sent help message|orte_base_help_aggregate).*\n?"
 _ERRORS = (
     r"#{3} +\|\n\| +\|\n((?:\|[^#\n]*\n)+?)\|.*I REFUSE TO CONTINUE",  # VASP 6's box, below its large letters
     r"(?m)^ *(Error in routine .*\n.*)",  # Quantum ESPRESSO's
@@ -319,6 +320,7 @@ def read_retrieved(retrieved: orm.FolderData, name: str) -> str:
 
 def error_line(*logs: str) -> str:
     """The code's own last error in any of the ``logs``. A launcher, such as srun, is quoted only if nothing else is."""
+    logs = tuple(re.sub(_HARMLESS_LINE, "", log) for log in logs)
     cleaned = [re.sub(_LAUNCHER_LINE, "", log) for log in logs]
     searches = [*product(_ERRORS[:-1], cleaned), *((_ERRORS[-1], log[-_LOG_END:]) for log in (*cleaned, *logs))]
     found = next(filter(None, starmap(re.findall, searches)), [""])

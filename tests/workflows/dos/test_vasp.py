@@ -179,8 +179,20 @@ SRUN = "srun: error: node12: tasks 0-47: Exited with exit code 1\nsrun: Terminat
         ),
         ("DAV: 1\nsrun: error: node12: task 3: Out Of Memory\n", "srun: error: node12: task 3: Out Of Memory"),
         ("DAV: 1\n", ""),
+        (" WARNING: small aliasing (wrap around) errors must be expected\nDAV: 1\n", ""),
+        ("DAV: 1\n[pc:7] 1 more process has sent help message help.txt / cma-permission-denied\n", ""),
     ],
-    ids=["box", "box from every rank", "box after a warning", "VASP 5", "time limit", "launcher alone", "nothing"],
+    ids=[
+        "box",
+        "48 boxes",
+        "warning first",
+        "VASP 5",
+        "time limit",
+        "launcher alone",
+        "nothing",
+        "advice",
+        "MPI's help",
+    ],
 )
 def test_the_codes_own_error_is_quoted_before_the_launchers(log, cause):
     assert error_line(log, "") == cause
