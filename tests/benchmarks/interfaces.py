@@ -1,18 +1,20 @@
 """Time every feature through Python, AiiDA's engine and verdi, at the usual size and at ten times that.
 
-Usage: python -m tests.benchmarks.interfaces [overhead] [scaling] [commands] [lookups] [--runs TREE]
+Usage: python -m tests.benchmarks.interfaces [overhead] [scaling] [campaigns] [commands] [lookups] [--runs TREE]
 
 Each figure is from a fresh process, in a throwaway SQLite profile, with one thread. Python and the engine are timed
-after their imports; verdi is timed whole. Memory is the process's peak.
+after their imports, but for those that a feature makes as it runs; verdi is timed whole. Memory is the process's peak.
 With a TREE of VASP runs, `import` is timed too.
 """
 
 import argparse
+import compileall
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -93,8 +95,8 @@ def overhead():
 
 def scaling():
     row("Feature", "Size", "Python", "Engine", "verdi")
-    for method, size in [("paper", 15), ("paper", 150), ("default", 15), ("default", 150), ("default", "cu-ni")]:
-        group = size if size == "cu-ni" else f"made-up-{size}"
+    for method, size in [*product(["paper", "default"], [15, 150]), ("default", "one-run"), ("default", "cu-ni")]:
+        group = size if isinstance(size, str) else f"made-up-{size}"
         whole = dospl(f"train {group} --method {method} --label {method}-of-{size}")
         row(f"train, {method}", size, job(f"python_train {size} {method}"), job(f"engine_train {size} {method}"), whole)
     for atoms in 16, 160:
@@ -105,23 +107,13 @@ def scaling():
             job(f"engine_predict {atoms}"),
             dospl(f"predict model {atoms}.vasp"),
         )
-    row(
-        "pretrained, atoms and their table",
-        32,
-        job("python_sites"),
-        "",
-        dospl("predict pretrained cells/0.vasp --site-table sites.csv"),
-    )
-    for elements in "Cu Ni", "Ir Pd Pt Rh Ru":
-        for command in "structures", "launch --dry-run":
-            row(f"{command}, elements", len(elements.split()), "", "", dospl(f"{command} {elements}"))
-    row(
-        "first screen, which fills the table",
-        10011,
-        job(f"python_screen {1 / 140} first"),
-        "",
-        dospl("screen model --target -2.1 --step 0.05"),
-    )
+    for system, channel in ("cells/0.vasp", "d"), ("cells/1.vasp", "dz2"), ("923.xyz", "d"), ("Cu3Pd", "total"):
+        sites = "--site-table sites.csv --overwrite" if "." in system else ""
+        whole = dospl(f"predict pretrained {system} --channel {channel} {sites}")
+        row(f"pretrained, {channel}", system, job(f"python_pretrained {system} {channel}"), "", whole)
+    whole = dospl("screen model --target -2.1 --step 0.05")
+    row("first screen, which fills the table", 231, job("python_screen 0.05 first"), "", whole)
+    job("export_table", False)
     for count in 1000, 10000:
         whole = dospl("predict model " + " ".join(formulas(count)))
         row("predict, formulas", count, job(f"python_stack {count}"), job(f"engine_stack {count}"), whole)
@@ -133,6 +125,20 @@ def scaling():
             job(f"engine_screen {step}"),
             dospl(f"screen model --target -2 --step {step}"),
         )
+
+
+def campaigns():
+    row("Feature", "Size", "Python", "Engine", "verdi")
+    for count in 10, 100:
+        whole = dospl(f"adopt --from-group jobs-verdi-{count} --group adopted")
+        row("adopt, jobs", count, job(f"python_adopt {count}"), job(f"engine_adopt {count}"), whole)
+    for elements in "Cu Ni", "Ag Au Cu Pd Pt":
+        count, launch = len(elements.split()), f"launch {elements} --code replay --no-relax"
+        for scheme in "cheapest", "paper":
+            whole = dospl(f"structures {elements} --design {scheme}")
+            row(f"structures, {scheme}", count, job(f"python_structures {scheme} {elements}"), "", whole)
+        row("launch --dry-run", count, "", job(f"engine_launch dry {elements}"), dospl(f"{launch} --dry-run"))
+        row("launch, replayed", count, "", job(f"engine_launch run {elements}"), dospl(f"{launch} --foreground"))
 
 
 def commands():
@@ -156,18 +162,20 @@ def commands():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=["overhead", "scaling", "commands", "lookups"])
+    parser.add_argument("parts", nargs="*", default=["overhead", "scaling", "campaigns", "commands", "lookups"])
     parser.add_argument("--runs", type=lambda path: Path(path).resolve(), metavar="TREE")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(AIIDA_PATH=folder, PYTHONPATH=str(ROOT), OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
         os.chdir(folder)
+        compileall.compile_dir(ROOT / "aiida_dospl", quiet=1)  # as installing it does
         verdi("presto --no-broker")
+        verdi("config set runner.poll.interval 1")
         job("prepare", False)
         for line in "example cu-ni", "example cu-ni-pt", "train cu-ni-pt --label model", "export model model.npz":
             dospl(line)
         dospl("train cu-ni-pt --label paper --method paper")
-        for part in overhead, scaling, commands:
+        for part in overhead, scaling, campaigns, commands:
             if part.__name__ in options.parts:
                 part()
         if "lookups" in options.parts:

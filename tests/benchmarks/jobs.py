@@ -5,6 +5,7 @@ A job that returns a function has done its set-up, and the time of that function
 
 import sys
 import time
+from itertools import product
 from pathlib import Path
 
 
@@ -45,9 +46,14 @@ def profile():
 
 def prepare():
     """The groups and structure files that the other jobs use."""
+    from ase.cluster import Icosahedron
+
+    from aiida_dospl import datasets
     from aiida_dospl.calculations.store import store_dos
+    from tests.fixtures.dft import setup_replay_vasp
 
     orm = profile()
+    orm.Group("one-run").store().add_nodes(store_dos(datasets.load("Cu8Ni8")))
     for count in 15, 150:
         orm.Group(f"made-up-{count}").store().add_nodes([store_dos(dos) for dos in made_up_spectra(count)])
     for atoms in 16, 160:
@@ -55,14 +61,83 @@ def prepare():
     Path("cells").mkdir()
     for seed in range(1000):
         alloy(32, seed).write(f"cells/{seed}.vasp")
+    Icosahedron("Pt", 7).write("923.xyz")
+    computer = orm.load_computer("localhost")
+    computer.set_minimum_job_poll_interval(0)
+    setup_replay_vasp(computer, label="replay")
+    for interface, count in product(["engine", "verdi"], [10, 100]):
+        orm.Group(f"jobs-{interface}-{count}").store().add_nodes([finished_job(n, computer) for n in range(count)])
+
+
+def finished_job(number, computer):
+    """What aiida-vasp leaves of a run of 32 atoms. Its made-up vasprun.xml also goes in the folder runs/NUMBER."""
+    from aiida import orm
+    from aiida.common.links import LinkType
+
+    from aiida_dospl import read
+    from tests.fixtures.outputs import MadeUp, write
+
+    run = MadeUp(symbols=("Ni",) * 32, points=301, shift=number / 1000, lengths=(3.6, 3.6, 28.8))
+    if not (folder := Path("runs", str(number))).exists():
+        write(folder, run.files("vasprun"))
+    job = orm.CalcJobNode(computer=computer, process_type="aiida.calculations:vasp.vasp")
+    job.base.attributes.set_many({"process_state": "finished", "exit_status": 0})
+    for link, node in ("structure", orm.StructureData(pymatgen=read(folder).system)), ("parameters", orm.Dict()):
+        job.base.links.add_incoming(node.store(), LinkType.INPUT_CALC, link)
+    retrieved = orm.FolderData(tree=folder.resolve())
+    retrieved.base.links.add_incoming(job.store(), LinkType.CREATE, "retrieved")
+    retrieved.store()
+    return job
+
+
+def python_adopt(count):
+    from aiida_dospl import read
+
+    return lambda: [read(f"runs/{number}") for number in range(int(count))]
+
+
+def engine_adopt(count):
+    from aiida_dospl.calculations.adopt import adopt_into
+
+    jobs = list(profile().load_group(f"jobs-engine-{count}").nodes)
+    return lambda: [adopt_into("adopted", job)["pk"] for job in jobs]
+
+
+def python_structures(scheme, *elements):
+    from aiida_dospl.model import Settings, picking
+
+    def build():
+        design = picking.design_for({"elements": elements, "scheme": scheme}, Settings(), picking.Effort())
+        return [recipe.build() for recipe in picking.training_set(design, [], [], picking.Effort())]
+
+    return build
+
+
+def engine_launch(how, *elements):
+    """A ``dry`` run, or else a whole campaign on replayed output. Its cutoff keeps verdi from reusing these runs."""
+    from aiida.engine import run
+
+    from aiida_dospl.workflows.campaign import CampaignPlan, CampaignWorkChain
+
+    def launch():
+        choices = {"overrides": {"relax": False, "cutoff": 500}, "label": f"engine-{len(elements)}"}
+        builder = CampaignWorkChain.get_builder_from_protocol("replay", elements, **choices)
+        return CampaignPlan(builder).check() if how == "dry" else run(builder)["model"]
+
+    profile()
+    return launch
 
 
 def python_train(size, method):
     import aiida_dospl as dospl
     from aiida_dospl import datasets
 
-    samples = made_up_spectra(size) if size.isdigit() else datasets.load_experiment(size)[0]
-    return lambda: dospl.validate(dospl.fit(samples, method=method))
+    if size == "one-run":
+        samples = [datasets.load("Cu8Ni8")]
+    else:
+        samples = made_up_spectra(size) if size.isdigit() else datasets.load_experiment(size)[0]
+    fit, validate = dospl.fit, dospl.validate  # which imports them
+    return lambda: validate(fit(samples, method=method))
 
 
 def engine_train(size, method):
@@ -86,21 +161,33 @@ def python_predict(atoms):
     return lambda: model.predict(cell)
 
 
-def python_sites():
-    import aiida_dospl as dospl
+def python_pretrained(system, channel):
+    """A structure file with its table of sites, or a formula."""
+    from aiida_dospl import pretrained
+    from aiida_dospl.readers import read_structure
 
-    cell = alloy(32)
-    return lambda: dospl.pretrained().predict(cell).site_table()
+    if not Path(system).exists():
+        return lambda: pretrained().predict(system, channel=channel)
+    return lambda: pretrained().predict(read_structure(system), channel=channel).site_table()
+
+
+def export_table():
+    """The tables in the profile as one file, for the jobs that have no profile."""
+    from aiida_dospl.nodes import from_node
+    from aiida_dospl.nodes.lookup import results_of
+
+    model = _python_model()
+    for table in results_of(profile().load_node(label="model"), ["table"]):
+        model.method.use_table(from_node(table))
+    batches = model.targets(formulas(10000))
+    model.method.table(model.method.table_systems(batches)).save("table.npz")
 
 
 def _with_table():
-    """The model with the table that the first screen stored."""
-    from aiida_dospl.nodes import from_node
+    import aiida_dospl as dospl
 
-    orm, model = profile(), _python_model()
-    for table in orm.ArrayData.collection.query({"attributes.dospl_kind": "table"}).all(flat=True):
-        if table.base.attributes.get("fingerprint") == model.training.fingerprint:
-            model.method.use_table(from_node(table))
+    model = _python_model()
+    model.method.use_table(dospl.load("table.npz"))
     return model
 
 
