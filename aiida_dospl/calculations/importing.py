@@ -99,7 +99,10 @@ def _place(job: ImportJob, spectrum: Spectrum, outcome: Outcome, members: dict, 
         if stored["content"] == marks["content"]:
             outcome.status, outcome.pk, outcome.label = "unchanged", pk, label
             return
-    outcome.replaces = [pk for pk, (_, stored) in members.items() if stored.items() & marks.items()]
+    # A member is an earlier state of this run if it came from the same place, or from the same file.
+    outcome.replaces = [
+        pk for pk, (_, stored) in members.items() if any(stored.get(key) == marks[key] for key in marks)
+    ]
     for pk in outcome.replaces:
         outcome.status = "replaced"
         del members[pk]
@@ -108,6 +111,8 @@ def _place(job: ImportJob, spectrum: Spectrum, outcome: Outcome, members: dict, 
     with exclusively():
         node, (target, _) = store_dos(spectrum, outcome.label), orm.Group.collection.get_or_create(group)
         node.base.extras.set(IMPORTED, marks)
+        # A manifest may give a run the label that it had, and then its node is the same.
+        outcome.replaces = [pk for pk in outcome.replaces if pk != node.pk]
         for old in map(orm.load_node, outcome.replaces):
             target.remove_nodes(old)
             if not query_from([old.pk]).append(orm.Group, with_node="start").count():

@@ -1,7 +1,7 @@
 """How every calcfunction of ours enters the graph.
 
 A work chain calls one as usual; if it refuses its inputs, it ends with exit status 300, the cause, and no outputs.
-A command calls it through :func:`record`, which stores nothing until the result is there.
+A command calls it through :func:`compute_and_store`, which stores nothing until the result is there.
 """
 
 import functools
@@ -91,11 +91,11 @@ def step_key(step: Any, inputs: dict[str, Any]) -> str:
 def result_of(step: Any, inputs: dict[str, Any], label: Callable[[], str] = str, key: str = "") -> orm.ArrayData:
     """What a step gave for this request before, or else its new result."""
     key = key or step_key(step, inputs)
-    return next(iter(earlier_results(key)), None) or record(step, inputs, label, key)
+    return next(iter(earlier_results(key)), None) or compute_and_store(step, inputs, label, key)
 
 
 @sharing_work()
-def record(step: Any, inputs: dict[str, Any], label: Callable[[], str], key: str) -> orm.ArrayData:
+def compute_and_store(step: Any, inputs: dict[str, Any], label: Callable[[], str], key: str) -> orm.ArrayData:
     """Compute a step first and store it afterwards, so that a refusal leaves no node. Returns its ``result``.
 
     That gets its ``label`` and ``key`` in the transaction that stores it, so that no interruption leaves it without.
@@ -105,7 +105,7 @@ def record(step: Any, inputs: dict[str, Any], label: Callable[[], str], key: str
         result.label = label()
         remember(result, key)
 
-    step.compute(**(inputs := step.process_class.complete(inputs)))
+    step.compute(**(inputs := step.process_class.add_implied_inputs(inputs)))
     token = _NAME.set(name)
     try:
         outputs = run_step(step, **inputs)  # whose body gives what has just been computed
@@ -134,8 +134,8 @@ def _refusing(function: Callable[..., Any], instance: None, args: Any, kwargs: A
 class _Step(FunctionProcess):
     """Links the inputs that the given ones imply, and takes content from AiiDA's cache, but no names."""
 
-    complete: Any = dict
-    """The function from the given inputs to all of them. Its own result goes through it unchanged."""
+    add_implied_inputs: Any = dict
+    """From the given inputs to all of them; a second call adds nothing. The end of ``steps.py`` sets it."""
     is_shared = False
     """Whether later requests reuse its result. It then has no caller, which an archive of theirs would take along."""
     _is_named = False
@@ -146,7 +146,7 @@ class _Step(FunctionProcess):
         inputs = super().create_inputs(*args, **kwargs)
         if inputs.get("metadata", {}).get("store_provenance", True):
             with suppress(InputError):  # The step itself will refuse, with an exit code.
-                inputs = cls.complete(inputs)
+                inputs = cls.add_implied_inputs(inputs)
         waiting = [link for link, node in inputs.items() if getattr(node, "uuid", None) == pretrained_uuid()]
         return inputs | {link: pretrained_node() for link in waiting}
 

@@ -9,7 +9,7 @@ from aiida import orm
 
 from aiida_dospl import __version__
 from aiida_dospl import model as pipeline
-from aiida_dospl.calculations.recording import once, record, step
+from aiida_dospl.calculations.recording import compute_and_store, once, step
 from aiida_dospl.errors import InputError
 from aiida_dospl.model import PredictOptions, ScanOptions, ScreenOptions, Settings, ValidateOptions
 from aiida_dospl.model.model import check_runs, method_of
@@ -112,7 +112,7 @@ def scan(model: orm.ArrayData, options: orm.Dict, **spectra: orm.ArrayData) -> o
 
 @once
 def target_of(model: orm.ArrayData, system: orm.Data, options: orm.Dict) -> Targets:
-    """What the inputs of :func:`predict` ask for. This is quick, and refuses all that a prediction would."""
+    """What the inputs of :func:`predict` ask for. This is quick, and refuses all that needs no solving."""
     return opened(model, "model").target(system_from_node(system), **PredictOptions.of(options.get_dict()).as_dict())
 
 
@@ -258,7 +258,7 @@ def current(model: orm.ArrayData) -> orm.ArrayData:
         return found[0]
     uses_bundled = opened(model, "model").renewed.settings.prior == PRETRAINED
     prior = {"prior": pretrained_node(store=False)} if uses_bundled else {}
-    return record(renew, {"model": model, **prior}, partial(result_label, model, "renewed"), key)
+    return compute_and_store(renew, {"model": model, **prior}, partial(result_label, model, "renewed"), key)
 
 
 def _with_prior(inputs: dict[str, Any]) -> dict[str, Any]:
@@ -298,11 +298,12 @@ def _with_tables(inputs: dict[str, Any]) -> dict[str, Any]:
             tables.append(table)
     if missing:
         alloys, _ = stacked(list(missing.values()), list(missing))
-        tables.append(record(tabulate, {"model": model, "alloys": alloys}, str, key))
+        tables.append(compute_and_store(tabulate, {"model": model, "alloys": alloys}, str, key))
     return inputs | {f"table_{number}": table for number, table in enumerate(tables)}
 
 
-digitize.process_class.complete = _with_prior
-validate.process_class.complete = scan.process_class.complete = _with_model
-predict.process_class.complete = predict_many.process_class.complete = screen.process_class.complete = _with_tables
+digitize.process_class.add_implied_inputs = _with_prior
+validate.process_class.add_implied_inputs = scan.process_class.add_implied_inputs = _with_model
+for _step in predict, predict_many, screen:
+    _step.process_class.add_implied_inputs = _with_tables
 renew.process_class.is_shared = tabulate.process_class.is_shared = True

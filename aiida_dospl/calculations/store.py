@@ -10,7 +10,7 @@ from aiida import orm
 
 from aiida_dospl import __version__, datasets
 from aiida_dospl.calculations import steps
-from aiida_dospl.calculations.recording import record, result_of, run_step, sharing_work
+from aiida_dospl.calculations.recording import compute_and_store, result_of, run_step, sharing_work
 from aiida_dospl.model import PredictOptions, ScanOptions, ScreenOptions
 from aiida_dospl.model.screening.result import check_rank
 from aiida_dospl.nodes import from_node, lookup, system_node
@@ -37,7 +37,7 @@ def store_dos(spectrum: Spectrum, label: str | None = None) -> orm.ArrayData:
         stored = from_node(node).all_channels
         if all(np.array_equal(stored.get(name), rows) for name, rows in spectrum.all_channels.items()):
             return node
-    return record(steps.make_dos, inputs, lambda: label, key)
+    return compute_and_store(steps.make_dos, inputs, lambda: label, key)
 
 
 def store_experiment(name: str, group: str) -> list[tuple[orm.Group, list[orm.ArrayData]]]:
@@ -71,14 +71,15 @@ def store_predictions(
         target = steps.target_of(**inputs)
         origin = node if node is system or node.is_stored else name
         key = request_key(inputs["model"], target.system, asked, origin, __version__)
-        requests.append((inputs, key, _title(name or target.system, chosen), name and _title(target.system, chosen)))
+        alias = _title(target.system, chosen) if name else None  # A file's prediction is found by its system too.
+        requests.append((inputs, key, _title(name or target.system, chosen), alias))
     predictions = []
-    for inputs, key, title, by_system in requests:
+    for inputs, key, title, alias in requests:
         if check and not earlier_results(key):
             check(from_node(steps.predict.compute(**inputs)))
         predictions.append(_prediction(inputs, partial(result_label, model, title), key))
-        if by_system and lookup.SYSTEM not in predictions[-1].base.extras.keys():  # noqa: SIM118, as it is no dict
-            predictions[-1].base.extras.set(lookup.SYSTEM, by_system)
+        if alias and lookup.SYSTEM not in predictions[-1].base.extras.keys():  # noqa: SIM118, as it is no dict
+            predictions[-1].base.extras.set(lookup.SYSTEM, alias)
     return predictions
 
 

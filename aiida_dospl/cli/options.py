@@ -242,8 +242,9 @@ def _read_systems(ctx: click.Context, param: click.Parameter, texts: Sequence[st
             named.append(_structure_node(text) if _PK_OR_UUID.fullmatch(text) else (text, text))
             continue
         for name, cell in _cells(Path(text)):
-            full = path / name if path.is_dir() and name != path.name else path
-            named.append((name if path.is_dir() and len(paths) == 1 else full.relative_to(root).as_posix(), cell))
+            if not path.is_dir() or len(paths) > 1:  # Within a single folder, its own names tell them apart.
+                name = (path / name if path.is_dir() and name != path.name else path).relative_to(root).as_posix()
+            named.append((name, cell))
     return named
 
 
@@ -258,19 +259,18 @@ def _is_path(text: str, problem: str) -> bool:
 
 def _cells(path: Path) -> list[tuple[str, Any]]:
     """The name and Cell of a file or a calculation's folder, or of each of those in any other folder."""
-    from aiida_dospl.readers import read_structure
+    from aiida_dospl.readers.disk import explained, plain_name
+    from aiida_dospl.readers.structure import read_structure, structure_file_in
 
-    def is_calculation(folder: Path) -> bool:
-        return (folder / "POSCAR").is_file() or (folder / "CONTCAR").is_file()
+    def is_structure(entry: Path) -> bool:
+        return bool(structure_file_in(entry) if entry.is_dir() else _STRUCTURE_FILE.fullmatch(plain_name(entry)))
 
-    def name(path: Path) -> str:
-        return path.parent.name if path.name in ("POSCAR", "CONTCAR") else path.name if path.is_dir() else path.stem
+    def name(entry: Path) -> str:
+        file = Path(plain_name(entry))
+        return entry.name if entry.is_dir() else entry.parent.name if file.name in ("POSCAR", "CONTCAR") else file.stem
 
-    found = [path]
-    if path.is_dir() and not is_calculation(path):
-        found = sorted(
-            entry for entry in path.iterdir() if is_calculation(entry) or _STRUCTURE_FILE.fullmatch(entry.name)
-        )
+    with explained(path):
+        found = sorted(filter(is_structure, path.iterdir())) if path.is_dir() and not is_structure(path) else [path]
     if not found:
         raise InputError(f"{path} holds no POSCAR, .vasp, .cif or .xyz file: give a folder that does.")
     return [(name(entry.resolve()), read_structure(entry)) for entry in found]

@@ -103,6 +103,12 @@ class Hyperparameters:
     fragments: tuple[int, float, float] = (6, 7.6, 3.7)
     """Their most number; their radius, which holds 440 atoms, and the skin of two bonds that is not used, both in
     Wigner-Seitz radii."""
+    fragment_weights: dict[str, float] = _table(coordination=2, neighbours=6, strain=100)
+    """Factors on an atom's features, after which a step of one changes its band centre by some 0.05 eV."""
+    fragment_need: float = 0.25
+    """A class of atoms earns fragments by this power of its size, so that rare corners are solved too."""
+    fragment_samples: int = 32
+    """The most like atoms in the fragments that are averaged for one atom, which quiets the probing noise."""
     fragment_error: tuple[float, float] = (0.06, 0.04)
     """What that adds to a curve's relative error, and to a band centre's in eV; measured against the whole."""
 

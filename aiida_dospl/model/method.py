@@ -183,7 +183,7 @@ class Method:
     def admit(self, targets: Targets) -> list[Targets]:
         """The targets in batches that :meth:`estimate` takes, with their assumptions made. It must be cheap.
 
-        All that can be refused is refused here, or marked as extrapolated, so that a command has stored nothing yet.
+        All that can be refused without solving anything is refused here, or marked as extrapolated.
         """
         raise NotImplementedError
 

@@ -205,7 +205,7 @@ class Model(Result):
     def answer(self, target: Targets, estimate: Estimate | None = None) -> Any:
         """The other half of :meth:`predict`. ``estimate`` is the method's, if it has been made already."""
         found = estimate or self.method.estimate(target)
-        result = self.answer_many([target], lambda _: found)[0]
+        result = self.answer_many([target], lambda _: found)[0]  # Taking a row of the Predictions builds the Dos.
         if not target.options.selection.is_everything:
             return result
         return result.replace(site_values=found.site_values, site_centre_std=found.site_centre_std)

@@ -15,8 +15,8 @@ from aiida_dospl.model.training import grid_edges, with_grid
 from aiida_dospl.output import Result
 from aiida_dospl.record import Record
 from aiida_dospl.spectrum import Dos, Spectrum, spectrum_from_record
+from aiida_dospl.structures.composition import same_fractions
 
-_SAME_FRACTION = 5e-3  # so that Cu0.33Ni0.67 is CuNi2
 _SAME_SITE = 0.8  # A: how far an atom may have relaxed, and still be the one with that index in the other structure
 
 
@@ -150,17 +150,15 @@ def score(prediction: Spectrum, reference: Spectrum, model: Model, waive: Collec
     predicted, true = prediction.material, reference.material
     if set(predicted.fractions).isdisjoint(true.fractions) or true.shape not in (None, predicted.assumed_shape):
         raise InputError(f"The prediction is of {predicted}, and the reference of {true}: give a reference like it.")
-    twins = [system for system in model.training.systems if system.composition == true.composition]
-    elements = [*predicted.fractions, *true.fractions]
-    gap = float(abs(predicted.fractions_of(elements) - true.fractions_of(elements)).max())
+    alike = [system for system in model.training.systems if system.composition == true.composition]
     first, second = aligned(prediction, reference)
     figures: dict[str, Any] = {
         "sigma": float(sigma(first.values, second.values)),
         "method": model.settings.method,
-        "same_system": gap < _SAME_FRACTION and predicted.facet == true.facet,
+        "same_system": same_fractions(predicted.fractions, true.fractions) and predicted.facet == true.facet,
         "spectrum_in_training": reference.fingerprint in model.training.origins,
-        "structure_in_training": any(true.cell and twin.cell and true.cell.same_structure(twin.cell) for twin in twins),
-        "composition_in_training": bool(twins),
+        "structure_in_training": any(true.cell and run.cell and true.cell.same_structure(run.cell) for run in alike),
+        "composition_in_training": bool(alike),
         "waive": sorted(waive),
     }
     if isinstance(first, Dos):

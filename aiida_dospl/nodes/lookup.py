@@ -17,6 +17,7 @@ from aiida.manage import get_manager
 from sqlalchemy import text
 
 from aiida_dospl.errors import InputError
+from aiida_dospl.structures.composition import same_fractions
 from aiida_dospl.structures.system import System
 
 SPECTRA = ("dos", "spectrum")
@@ -29,7 +30,6 @@ SYSTEM = "dospl_system"
 PRETRAINED = "pretrained"  # as in the model's settings, which `list` and `trace` do not import
 _PK, _UUID_START = re.compile(r"[0-9]{1,9}"), re.compile(r"[0-9a-f]{4,8}|[0-9a-f]{8}-[0-9a-f-]{0,27}")
 _MOST_LISTED = 8  # nodes of an ambiguous name
-_SAME_FRACTION = 5e-3  # so that Cu0.33Ni0.67 names CuNi2
 MAX_LABEL = 150
 _MAX_RESULT_LABEL = 235  # of AiiDA's 255, which leaves room for :N and @N
 _PATIENCE = 60_000  # ms that a writer waits for another in SQLite, which has one at a time
@@ -140,10 +140,7 @@ def _members_named(name: str, members: list[orm.ArrayData], group: orm.Group) ->
     if not found:
         with suppress(InputError):
             wanted = System.of(name).fractions
-            for node in members:
-                shares = node.base.attributes.get("fractions", {})
-                if shares.keys() == wanted.keys() and all(abs(shares[e] - wanted[e]) < _SAME_FRACTION for e in shares):
-                    found.append(node)
+            found = [node for node in members if same_fractions(node.base.attributes.get("fractions", {}), wanted)]
     if not found:
         raise InputError(f"No member of {group.label} has the label, pk or composition {name!r}: correct --exclude.")
     return found

@@ -12,12 +12,11 @@ from aiida_dospl.errors import InputError
 from aiida_dospl.readers import checks
 from aiida_dospl.spectrum import ORBITALS, WINDOW, Dos, parse_channel
 from aiida_dospl.structures.cell import VACUUM, Cell
-from aiida_dospl.structures.composition import format_formula, measured_volume, periodic_table
+from aiida_dospl.structures.composition import format_formula, measured_volume, periodic_table, same_fractions
 from aiida_dospl.structures.system import System
 
 _DENSE, _OPEN = 1.2, 1.35  # of the pure metals' volume; between the two, the shape stays unknown
 PER = ("atom", "cell")
-_SAME_FRACTION = 0.006  # a formula may be rounded to two decimals
 _SAME_MOMENT = 0.15  # Bohr magnetons per atom: what a coarse step makes of the integral at the Fermi level
 _GAP = 0.01  # states/eV/atom, below the tail of any metal
 _BROAD = ("s", "p", "total")  # these channels go on above any highest band
@@ -125,10 +124,7 @@ def symbols_of(atoms: Cell | Sequence[str]) -> tuple[str, ...]:
 
 
 def _check_agreement(stated: System, found: System, symbols: tuple[str, ...]) -> None:
-    same = stated.fractions.keys() == found.fractions.keys() and all(
-        abs(stated.fractions[element] - fraction) < _SAME_FRACTION for element, fraction in found.fractions.items()
-    )
-    if not same:
+    if not same_fractions(stated.fractions, found.fractions):
         raise InputError(f"the run is of {format_formula(found.amounts)}, not {stated}: correct or leave out `system`")
     if stated.cell and stated.cell.symbols != symbols:
         raise InputError("the run has other atoms than `system`, or another order: correct or leave out `system`")
@@ -292,7 +288,9 @@ def checked_dos(
     states_below: bool = False,
     **details: Any,
 ) -> Dos:
-    """The Dos of the channel asked for, with the others. A fault refuses the former, and leaves one of the latter out.
+    """The Dos of the channel asked for, with the others.
+
+    A fault in that channel refuses the run; a fault in another drops only the other.
 
     Args:
         energies: (n,), in eV from the Fermi level.

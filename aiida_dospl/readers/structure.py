@@ -26,16 +26,19 @@ def read_structure(path: str | os.PathLike[str]) -> Cell:
     A folder stands for its CONTCAR, or else its POSCAR.
     """
     with disk.explained(path):
-        file: Path | None = Path(path).expanduser()
-        if file and file.is_dir():
-            folder = disk.Files(file / "POSCAR")
-            file = folder.beside("CONTCAR") or folder.beside("POSCAR")
-        if not file:
+        given = Path(path).expanduser()
+        if not (file := structure_file_in(given) if given.is_dir() else given):
             raise InputError("the folder has no CONTCAR or POSCAR: give a structure file")
         name, text = disk.plain_name(file), disk.text_of(file)
         if _POSCAR.search(name) and not _NOT_POSCAR.search(name):
             return parse_poscar(text).cell()
         return _read_with_ase(name, text)
+
+
+def structure_file_in(folder: Path) -> Path | None:
+    """A calculation's CONTCAR, or else its POSCAR, compressed or not."""
+    files = disk.Files(folder / "POSCAR")
+    return files.beside("CONTCAR") or files.beside("POSCAR")
 
 
 def _read_with_ase(name: str, text: str) -> Cell:

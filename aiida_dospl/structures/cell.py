@@ -104,18 +104,21 @@ class Cell:
         """The distances between the cell's opposite faces, (3,), in A."""
         return 1 / np.linalg.norm(np.linalg.inv(self.lattice), axis=0)
 
+    def _widest_gaps(self) -> tuple[np.ndarray, np.ndarray]:
+        """Along each axis, where the widest gap between atoms starts and how wide it is; both (3,), as fractions."""
+        planes = np.sort(self.positions % 1, axis=0)
+        gaps = np.diff(planes, axis=0, append=planes[:1] + 1)
+        return planes[gaps.argmax(axis=0), range(3)], gaps.max(axis=0)
+
     @cached_property
     def vacuum(self) -> np.ndarray:
         """For each of the three axes, whether a layer of vacuum lies across it."""
-        planes = np.sort(self.positions % 1, axis=0)
-        return np.diff(planes, axis=0, append=planes[:1] + 1).max(axis=0) * self.heights >= VACUUM
+        return self._widest_gaps()[1] * self.heights >= VACUUM
 
     @property
     def unwrapped(self) -> np.ndarray:
         """The positions, (atoms, 3) in A, with a slab or particle in one piece even if the cell's faces cut it."""
-        planes = np.sort(self.positions % 1, axis=0)
-        widest = np.diff(planes, axis=0, append=planes[:1] + 1).argmax(axis=0)
-        is_above = self.vacuum & (self.positions % 1 > planes[widest, range(3)])
+        is_above = self.vacuum & (self.positions % 1 > self._widest_gaps()[0])
         return (self.positions % 1 - is_above) @ self.lattice
 
     @property

@@ -142,6 +142,11 @@ def parse_fractions(shares: Mapping[str, Any]) -> dict[str, float]:
     return dict(sorted(fractions.items()))
 
 
+def same_fractions(one: Mapping[str, float], other: Mapping[str, float]) -> bool:
+    """Whether both are one composition, if either may be rounded to two decimals, as CuNi2 is in Cu0.33Ni0.67."""
+    return one.keys() == other.keys() and all(abs(one[element] - other[element]) < 0.006 for element in one)
+
+
 def fraction_limits(
     at_least: Mapping[str, Any], at_most: Mapping[str, Any]
 ) -> tuple[dict[str, float], dict[str, float]]:

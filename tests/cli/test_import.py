@@ -74,6 +74,13 @@ def test_corrected_metadata_or_a_rerun_replaces_the_node_in_the_group(tree):
     assert orm.load_node(old).label == "slab@replaced"
 
 
+def test_a_manifest_that_repeats_a_run_s_label_keeps_its_node(tree):
+    old = run_import(tree / "bulk")["a"]["pk"]
+    write(tree, {"bulk/manifest.csv": "path,label\na,a\n"})
+    run_import(tree / "bulk")
+    assert {label: node.pk for label, node in members().items()} == {"a": old}
+
+
 def test_another_run_under_the_same_label_replaces_nothing(tree):
     write(tree / "other/a", MadeUp(shift=1).files("vasprun"))
     assert [statuses(tree / root) for root in ("bulk", "other")] == [{"a": "new"}] * 2

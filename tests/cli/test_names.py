@@ -51,6 +51,14 @@ def test_cells_of_one_formula_in_folders_get_their_own_names_and_labels(commands
     assert {row["name"] for row in found["best"]} == {"Cu3Ni/cell", "wide/cell"}
 
 
+def test_calculation_folders_with_compressed_structures_are_found(commands, model):
+    for name, file in ("a", "POSCAR.gz"), ("b", "CONTCAR.gz"):
+        Path("cells", name).mkdir(parents=True)
+        cell("Cu3Ni" if name == "a" else "CuNi3").write(f"cells/{name}/{file}", format="vasp")
+    assert [result["given_as"] for result in commands.json("predict M_% cells")] == ["a", "b"]
+    assert commands.json("predict M_% cells/a")[0]["atoms"] == 4
+
+
 def test_a_spectrum_named_by_a_number_does_not_hide_a_pk(commands, model):
     structure = orm.StructureData(ase=cell("Cu3Ni")).store()
     for node in model, structure:

@@ -119,7 +119,7 @@ def self_consistent(
             hamiltonian = hamiltonian.moved(step.clip(-longest, longest))
             if error <= stage.tolerance:
                 break
-    values = following(spectra.values, steps[-1].clip(-longest, longest), fermi_level)
+    values = rigidly_shifted(spectra.values, steps[-1].clip(-longest, longest), fermi_level)
     return Solution(hamiltonian, spectra._replace(values=values), error)
 
 
@@ -133,7 +133,7 @@ def _mixed(points: np.ndarray, steps: np.ndarray, weights: np.ndarray) -> np.nda
     return mixed if (mixed * weights).ravel() @ last > 0 else steps[-1]
 
 
-def following(values: np.ndarray, step: np.ndarray, fermi_level: float = 0.0) -> np.ndarray:
+def rigidly_shifted(values: np.ndarray, step: np.ndarray, fermi_level: float = 0.0) -> np.ndarray:
     """Spectra (spins, sites, channels, ENERGIES) from a new ``fermi_level``, each moved with its site's levels."""
     result = np.empty_like(values)
     for spin, sign in enumerate(spin_signs(len(values))):

@@ -6,6 +6,7 @@ prior + training spectra -> parameters -> Hamiltonian -> solver -> + residual ->
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -45,7 +46,7 @@ class DefaultMethod(Method):
         return not why_no_bands(settings, spectra, Hyperparameters(), has_prior=True)
 
     def as_prior(self) -> Record:
-        if not self.model:
+        if not self.band_model:
             raise InputError(
                 f"A prior needs a band model, and this one has none, as {self.bands.reason}: give another."
             )
@@ -81,8 +82,8 @@ class DefaultMethod(Method):
     # What was learned
 
     @cached_property
-    def model(self) -> BandModel | None:
-        """The band model."""
+    def band_model(self) -> BandModel | None:
+        """None if it does not apply to these runs."""
         return None if self.bands.reason else BandModel.of(self.bands)
 
     @cached_property
@@ -103,7 +104,7 @@ class DefaultMethod(Method):
 
     @property
     def elements(self) -> list[str]:
-        return sorted(self.model.metals) if self.model else self.training.elements
+        return sorted(self.band_model.metals) if self.band_model else self.training.elements
 
     @cached_property
     def domain(self) -> Domain:
@@ -113,11 +114,11 @@ class DefaultMethod(Method):
 
     def admit(self, targets: Targets) -> list[Targets]:
         channel = targets.options.channel or self.training.channel
-        known = [*CHANNELS, *ORBITALS] if self.model else self._learner.channels
+        known = [*CHANNELS, *ORBITALS] if self.band_model else self._learner.channels
         if channel not in known:
-            cure = "choose one of those" if self.model else "train on runs that have it, with their structures"
+            cure = "choose one of those" if self.band_model else "train on runs that have it, with their structures"
             raise InputError(f"This model gives the channels {', '.join(known)}, and not {channel}: {cure}.")
-        batches = Admission(self.training, self.domain, self.model, self.twin).admit(targets)
+        batches = Admission(self.training, self.domain, self.band_model, self.matching_run).admit(targets)
         self.table_systems(batches)  # which refuses too many
         return batches
 
@@ -133,7 +134,7 @@ class DefaultMethod(Method):
     def _of_formulas(self, targets: Targets, channel: str) -> tuple[np.ndarray, Variances]:
         """From the band model's table of random alloys, from the regression of whole spectra, or from both."""
         trained = self.training.channel
-        if not self.model:
+        if not self.band_model:
             curves, variance = self._regressed.predict(targets, "" if channel == trained else channel)
             return curves.clip(0, out=curves), Variances.of(variance)
         curves, variances = self._alloys.interpolate(targets, channel)
@@ -152,14 +153,14 @@ class DefaultMethod(Method):
 
     def _notes(self, targets: Targets, shell: str) -> Iterator[str]:
         """What a user must know to read the band model's curves."""
-        if not self.model:
+        if not self.band_model:
             return
         if shell != "total" and shell not in self.bars.scales:
             yield f"Its {shell} states are projected as in the library's Quantum ESPRESSO runs; VASP counts fewer."
         present = np.array(targets.elements)[targets.fractions.any(axis=0)]
-        if not self.model.polarised and self.hyper.starting_moments.keys() & set(present):
+        if not self.band_model.polarised and self.hyper.starting_moments.keys() & set(present):
             yield "Predicted without spin, as the training runs were computed."
-        if shell == "d" and not any(self.model.metals[name].has_d_band for name in present):
+        if shell == "d" and not any(self.band_model.metals[name].has_d_band for name in present):
             yield "These metals have no d band: ask for the total DOS (--channel total, channel='total')."
 
     def _of_structure(self, targets: Targets, cell: Cell, channel: str) -> Estimate:
@@ -171,31 +172,32 @@ class DefaultMethod(Method):
             notes.append(f"Scaled its volume by {scale**3:.3f}, to that which its composition implies.")
         elif volume and volume.is_off(Admission.STRAINED):
             notes.append(f"Predicted as given, with {volume}; --rescale scales it to that.")
-        chosen, twin = targets.options.selection.atoms(system), self.twin(system)
-        computed = _twin_curves(twin, cell, _shell(channel), needs_sites=bool(self.model)) if twin else None
-        if twin and computed is not None and channel not in ORBITALS:
+        chosen, run = targets.options.selection.atoms(system), self.matching_run(system)
+        computed = _curves_of_run(run, cell, _shell(channel), needs_sites=bool(self.band_model)) if run else None
+        if run and computed is not None and channel not in ORBITALS:
             curves = computed
             of_mean = Variances.of(np.zeros(1))
             of_atoms = Variances.of(np.zeros(len(cell)))
-            notes = [f"This is the training structure {twin.name}, and its own spectrum."]
+            notes = [f"This is the training structure {run.name}, and its own spectrum."]
             facts |= {"volume_factor": 1.0, "band_model": False}
         else:
-            knows_lattices = self.model or any(run.lattice for run in self.training.systems)
+            knows_lattices = self.band_model or any(other.lattice for other in self.training.systems)
             atoms = self._solved(cell, scale, system.lattice if knows_lattices else None, channel in ORBITALS)
             curves = atoms.curves(channel) if computed is None else computed * atoms.share_of_d(channel)
             of_mean, of_atoms = atoms.variances(chosen), atoms.atom_variances()
             notes += atoms.bands.notes if atoms.bands else ()
-            facts["band_model"] = bool(self.model)
+            facts["band_model"] = bool(self.band_model)
         estimate = self._with_bars(targets, curves[chosen].mean(axis=0, keepdims=True), of_mean, channel)
-        if self.model or self.domain.resolved:
-            bars = self._with_bars(targets, curves, of_atoms, channel).band_centre_std
+        if self.band_model or self.domain.resolved:
+            bars = self._centre_bars(targets, curves, of_atoms, channel)
             estimate = replace(estimate, site_values=curves, site_centre_std=bars)
         return replace(estimate, notes=tuple(notes), facts=facts)
 
     def _solved(self, cell: Cell, scale: float, lattice: str | None, orbitals: bool) -> AtomCurves:
         """The last structure is remembered, so that another channel or selection of it costs nothing."""
         key = cell.fingerprint, scale, lattice
-        if self._last is None or self._last[0] != key or orbitals > self._last[1]:
+        last_key, had_orbitals, _ = self._last or (None, False, None)
+        if not self._last or last_key != key or (orbitals and not had_orbitals):
             scaled = cell if scale == 1 else replace(cell, lattice=cell.lattice * scale)
             self._last = key, orbitals, self._atoms(scaled, lattice, orbitals=orbitals)
         return self._last[2]
@@ -203,19 +205,26 @@ class DefaultMethod(Method):
     def _atoms(self, cell: Cell, lattice: str | None, **options: bool) -> AtomCurves:
         grid = Grid(self.training.edges, self.training.settings.broadening, self.hyper)
         try:
-            return AtomCurves(cell, lattice, self.model, self.residual, grid, **options)
+            return AtomCurves(cell, lattice, self.band_model, self.residual, grid, **options)
         except np.linalg.LinAlgError as error:
             raise InputError("The band model has no solution, as some atoms are too close: correct them.") from error
 
     def _with_bars(self, targets: Targets, curves: np.ndarray, variances: Variances, channel: str) -> Estimate:
-        edges, shell = self.training.edges, _shell(channel)
-        factor = self.model.difficulty.channels.get(shell, 1.0) if self.model else 1.0
-        variances = variances._replace(blur=factor * variances.blur, level=max(factor, 1) * variances.level)
-        band = Descriptors(edges, curves, targets.options.limits or (edges[0], edges[-1]))
-        centre_bars = self.bars.of_band_centre(band, variances, shell) if self.training.is_dos else None
-        return Estimate(curves, self.bars.errors(curves, variances, shell), centre_bars)
+        errors = self.bars.errors(curves, self._in_channel(variances, channel), _shell(channel))
+        return Estimate(curves, errors, self._centre_bars(targets, curves, variances, channel))
 
-    def twin(self, system: System) -> Spectrum | None:
+    def _centre_bars(self, targets: Targets, curves: np.ndarray, variances: Variances, channel: str) -> Any:
+        """The standard deviations of the band centres; None unless the curves are a DOS."""
+        band = Descriptors(self.training.edges, curves, targets.options.limits or (-np.inf, np.inf))
+        variances = self._in_channel(variances, channel)
+        return self.bars.of_band_centre(band, variances, _shell(channel)) if self.training.is_dos else None
+
+    def _in_channel(self, variances: Variances, channel: str) -> Variances:
+        """The band model's variances are those of the d states, and larger in the others."""
+        factor = self.band_model.difficulty.channels.get(_shell(channel), 1.0) if self.band_model else 1.0
+        return variances._replace(blur=factor * variances.blur, level=max(factor, 1) * variances.level)
+
+    def matching_run(self, system: System) -> Spectrum | None:
         """The training spectrum of this very structure at this volume, in any setting of its cell."""
         for row, run in enumerate(self.training.user_systems):
             is_alike = run.composition == system.composition
@@ -226,7 +235,7 @@ class DefaultMethod(Method):
     @cached_property
     def _regressed(self) -> RegressedAlloys:
         """The regression of whole spectra. With a band model it is not stored, as it is quick to fit."""
-        if self.residual and not self.model:
+        if self.residual and not self.band_model:
             return RegressedAlloys(self.residual)
         curves = {"": self._learner.spectra(self.training.channel)}
         return RegressedAlloys(Regression.fit(self._learner.observations, curves, is_residual=False))
@@ -250,15 +259,15 @@ class DefaultMethod(Method):
         return alloys.random_cell(system, radius, alloys.slab_layers(self.training, self.hyper), self.hyper, seed)
 
     def random_slabs(self, system: System, surface_atoms: int) -> list[Cell]:
-        if not (self.model or self.domain.resolved):
+        if not (self.band_model or self.domain.resolved):
             raise InputError("This model cannot tell atoms apart: train on runs with structures and site projections.")
         return alloys.shuffled(self._random_cell(system), system.fractions, surface_atoms)
 
     def table_systems(self, batches: Sequence[Targets]) -> dict[str, System]:
-        return self._alloys.needed(batches) if self.model else {}
+        return self._alloys.needed(batches) if self.band_model else {}
 
     def table(self, systems: dict[str, System]) -> Record:
-        table = self._alloys.to_record(systems) if self.model else super().table(systems)
+        table = self._alloys.to_record(systems) if self.band_model else super().table(systems)
         return table.marked(fingerprint=self.training.fingerprint)
 
     def use_table(self, table: Record) -> None:
@@ -276,7 +285,7 @@ class DefaultMethod(Method):
             f"coefficients follow from {sites} by a Gaussian process. The error bars are scaled to the misses on "
             "left-out compositions."
         )
-        if not self.model:
+        if not self.band_model:
             return f"The curves were {regression}"
         start = "from a pretrained model " if self.training.prior else ""
         bands = (
@@ -305,15 +314,15 @@ def _table_row(atoms: AtomCurves, system: System) -> TableRow:
     return TableRow(np.array(curves), np.array(variances))
 
 
-def _twin_curves(twin: Spectrum, cell: Cell, channel: str, needs_sites: bool) -> np.ndarray | None:
+def _curves_of_run(run: Spectrum, cell: Cell, channel: str, needs_sites: bool) -> np.ndarray | None:
     """A run's site curves in the order of the atoms of another setting of its cell; None if it lacks them."""
-    rows = twin.all_channels.get(channel)
-    assert twin.material.cell
-    if rows is None or (needs_sites and len(rows) < len(twin.material.cell)):
+    rows = run.all_channels.get(channel)
+    assert run.material.cell
+    if rows is None or (needs_sites and len(rows) < len(run.material.cell)):
         return None
     if len(rows) == 1:
         return np.repeat(rows, len(cell), axis=0)
     signatures, labels = np.unique(cell.signatures.round(6), return_inverse=True)
-    gaps = abs(signatures[:, None] - twin.material.cell.signatures)
+    gaps = abs(signatures[:, None] - run.material.cell.signatures)
     matches = gaps < gaps.min(axis=1, keepdims=True) + _SAME / 10
     return np.tensordot(matches / matches.sum(axis=1, keepdims=True), rows, 1)[labels]

@@ -57,23 +57,23 @@ def _why_not(system: System) -> str | None:
 
 @dataclass(frozen=True)
 class Admission:
-    """Refuses, marks or completes targets. ``twin`` gives the run that has a structure, if there is one."""
+    """Refuses, marks or completes targets. ``matching_run`` gives the run that has a structure, if any."""
 
     STRAINED: ClassVar[float] = 0.01
     """A share of the bond length, which moves a d-band centre by 0.1 eV."""
 
     training: TrainingSet
     domain: Domain
-    model: BandModel | None
-    twin: Callable[[System], Spectrum | None]
+    band_model: BandModel | None
+    matching_run: Callable[[System], Spectrum | None]
 
     def admit(self, targets: Targets) -> list[Targets]:
         """Without a prior, a model answers only for what is like its runs."""
-        if self.model and (self.training.prior or self.training.is_library):
+        if self.band_model and (self.training.prior or self.training.is_library):
             targets = self.domain.with_volume(targets)
             batches = self._near_and_beyond(targets) if self.training.prior else [targets]
             self._selected(replace(targets, system=batches[0].system))
-            batches = [part for batch in batches for part in self._by_usual_lattice(batch, self.model.hyper)]
+            batches = [part for batch in batches for part in self._by_usual_lattice(batch, self.band_model.hyper)]
         else:
             batches = self.domain.by_lattice(self._like_runs(self.domain.place(targets)))
             batches = [self._check_selection(batch) for batch in batches]
@@ -87,7 +87,7 @@ class Admission:
         return self.domain.check(targets, runs, everything)
 
     def _near_and_beyond(self, targets: Targets) -> list[Targets]:
-        """The targets that are like the runs, and apart those that a model without a prior would refuse."""
+        """Split the targets into those near the training runs, and those that rest on the prior."""
         domain, elements = self.domain, self.training.elements
         if len(domain.places.get("slab", ())) == len(domain.places) == 1:
             targets = domain.with_shape(targets)
@@ -115,9 +115,9 @@ class Admission:
 
     def _check_structure(self, targets: Targets) -> Targets:
         system = targets.system
-        if self.model and (reason := _why_not(system)):
+        if self.band_model and (reason := _why_not(system)):
             raise InputError(f"The band model cannot take {system}, as {reason}: give another structure, or a formula.")
-        if self.model or not system.cell or self.twin(system):
+        if self.band_model or not system.cell or self.matching_run(system):
             return targets
         return targets.unstrained(self.STRAINED, "a model without a band model")
 

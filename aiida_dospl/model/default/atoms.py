@@ -17,6 +17,7 @@ from aiida_dospl.structures.adapters import VACUUM
 from aiida_dospl.structures.cell import Cell
 
 _LOG = logging.getLogger(__name__)
+_APART = 100  # a distance in features at which atoms have nothing in common
 _NO_RUNS = 0.0, 0.0, 1.0  # the first three Variances of a model without a regression
 
 
@@ -35,7 +36,7 @@ class AtomCurves:
         grid: Grid,
         **options: bool,
     ) -> None:
-        self.cell, self.model, self.regression = cell, model, regression
+        self.cell, self.band_model, self.regression = cell, model, regression
         self.bands = model and band_curves(model, cell, grid, **options)
         if regression:
             self.sites = Sites.of_cell(cell, lattice, regression.observed.training.elements)
@@ -68,30 +69,30 @@ class AtomCurves:
         bands, from_runs = self.bands, _NO_RUNS
         if self.regression and len(known := chosen[self.is_known[chosen]]):
             different = len(np.unique(self.cell.signatures[known].round(4)))
-            left, prior = self.regression.variance_of_mean(self.sites.take(known), different)
-            from_runs = self._from_runs(left, prior, len(known) / len(chosen))
-        if not (bands and self.model):
+            with_runs, without_runs = self.regression.variance_of_mean(self.sites.take(known), different)
+            from_runs = self._from_runs(with_runs, without_runs, len(known) / len(chosen))
+        if not (bands and self.band_model):
             return Variances.of(from_runs[0])
         sites = bands.sites[chosen]
         weights = norms(bands.curves[:, CHANNELS.index("d")])[sites] + 1e-6
         kinds = 2 * self.cell.element_indices + self.cell.is_surface  # An element's inner or outer atoms err together.
-        from_bands = self.model.difficulty.of_mean(bands.difficulty[sites], weights / weights.sum(), kinds[chosen])
+        from_bands = self.band_model.difficulty.of_mean(bands.difficulty[sites], weights / weights.sum(), kinds[chosen])
         return Variances.of(*from_runs, *from_bands, *(bands.own_noise / len(np.unique(sites)) + bands.shared_noise))
 
     def atom_variances(self) -> Variances:
         """Of each atom; each is (atoms,)."""
         bands, from_runs = self.bands, _NO_RUNS
         if self.regression:
-            left, prior = self._variances[self.labels].T
-            from_runs = self._from_runs(left, prior, 1.0 * self.is_known)
+            with_runs, without_runs = self._variances[self.labels].T
+            from_runs = self._from_runs(with_runs, without_runs, 1.0 * self.is_known)
         if not bands:
             return Variances.of(from_runs[0])
         return Variances.of(*from_runs, *bands.difficulty[bands.sites].T, *(bands.own_noise + bands.shared_noise))
 
-    def _from_runs(self, left: Any, prior: Any, known: Any) -> tuple[Any, Any, Any]:
-        """The first three :class:`Variances`, from the Gaussian process's and the share of ``known`` elements."""
-        left = prior - self.likeness**2 * (prior - left)
-        return known * left, known * left / prior, 1 - known
+    def _from_runs(self, with_runs: Any, without_runs: Any, known_share: Any) -> tuple[Any, Any, Any]:
+        """The first three :class:`Variances`, from the Gaussian process's two and the share of atoms that runs have."""
+        left = without_runs - self.likeness**2 * (without_runs - with_runs)
+        return known_share * left, known_share * left / without_runs, 1 - known_share
 
 
 def band_curves(model: BandModel, cell: Cell, grid: Grid, **options: bool) -> SiteCurves:
@@ -99,13 +100,16 @@ def band_curves(model: BandModel, cell: Cell, grid: Grid, **options: bool) -> Si
     geometry, hyper = Geometry.of(cell, model.metals, model.hyper), model.hyper
     if len(geometry.cell) <= hyper.most_atoms:
         return model.site_curves(geometry, grid, **options)
-    # In these units, a step of one changes a band centre by some 0.05 eV.
-    features = np.c_[100 * cell.species, 2 * cell.coordination, cell.generalised_coordination]
-    features = np.c_[features, 6 * cell.neighbour_shares(list(cell.counts)), 100 * np.log(cell.bonds.lengths)]
+    weight = hyper.fragment_weights
+    features = np.c_[_APART * cell.species, weight["coordination"] * cell.coordination, cell.generalised_coordination]
+    shares, lengths = cell.neighbour_shares(list(cell.counts)), np.log(cell.bonds.lengths)
+    features = np.c_[features, weight["neighbours"] * shares, weight["strain"] * lengths]
     classes, parts, samples = labels_of(features[:, :2]), [], np.zeros(0, int)
     for number in range(hyper.fragments[0]):
         # The next fragment lies around the class whose atoms are the least well represented.
-        need = np.bincount(classes) ** 0.25 / (1 + np.bincount(classes[samples], minlength=classes.max() + 1))
+        need = np.bincount(classes) ** hyper.fragment_need / (
+            1 + np.bincount(classes[samples], minlength=classes.max() + 1)
+        )
         centre = np.random.default_rng(number).choice(np.flatnonzero(classes == need.argmax()))
         _LOG.info("Solving fragment %d of %d", number + 1, hyper.fragments[0])
         fragment, atoms, is_inner = _fragment(cell, centre, *np.multiply(hyper.fragments[1:], cell.bonds.radius))
@@ -114,7 +118,9 @@ def band_curves(model: BandModel, cell: Cell, grid: Grid, **options: bool) -> Si
         samples = np.r_[samples, atoms[is_inner]]
     labels = labels_of(features)
     firsts = features[first_of_each(labels)]
-    distances, nearest = scipy.spatial.KDTree(features[samples]).query(firsts, min(32, len(samples)))
+    distances, nearest = scipy.spatial.KDTree(features[samples]).query(
+        firsts, min(hyper.fragment_samples, len(samples))
+    )
     weights = np.exp(distances[:, :1] ** 2 - distances**2)
     weights /= weights.sum(axis=1, keepdims=True)
     blend = mixing_matrix(nearest, weights, len(samples))

@@ -29,7 +29,14 @@ from aiida_dospl.core.lmto.hamiltonian import (
     of_spin,
     spin_signs,
 )
-from aiida_dospl.core.lmto.selfconsistency import Filling, Stage, following, newton_step, occupied, self_consistent
+from aiida_dospl.core.lmto.selfconsistency import (
+    Filling,
+    Stage,
+    newton_step,
+    occupied,
+    rigidly_shifted,
+    self_consistent,
+)
 from aiida_dospl.model.compatibility import has_moments, is_unpolarised_magnet
 from aiida_dospl.model.default.alloys import random_cell, slab_layers, with_lattice
 from aiida_dospl.model.default.bands import CHANNELS, BandModel, Grid, stages_for
@@ -296,7 +303,7 @@ class TrainingCell:
         is_splitting = np.tile(np.arange(len(POTENTIALS)) >= SPLITTING, len(self.pool))
         held = np.diag(self.hyper.splitting_stiffness * is_splitting + 1e-9)
         step[self._is_potential] -= np.linalg.solve(stiffness.T @ stiffness + held, stiffness.T @ imbalance)
-        spectra = following(self.spectra, self._unbalanced) if self._unbalanced.any() else self.spectra
+        spectra = rigidly_shifted(self.spectra, self._unbalanced) if self._unbalanced.any() else self.spectra
         first_order = linear.slopes @ step @ self.bins.members.T
         return self.bins.runs.curves(spectra, *self._solved) + first_order[:, self.groups]
 

@@ -168,7 +168,8 @@ class BandModel:
         curves = grid.curves(spectra.values, hamiltonian.parameters, smearing)
         difficulty = self.difficulty.of(geometry, hamiltonian.potentials[:, SPLITTING], hyper)
         electrons = geometry.crystal.shares @ spectra.values[:, :, :3].sum(axis=2) @ occupied(hyper)
-        spins = [-1, 0] if electrons[-1] > electrons[0] + LEAST_MAJORITY else [0, -1]
+        # Without spin there is one row, which is then both the first and the last.
+        majority_first = [-1, 0] if electrons[-1] > electrons[0] + LEAST_MAJORITY else [0, -1]
         sites, shares = geometry.sites, None
         if orbitals and geometry.is_symmetric:
             spectra = _orbital_spectra(geometry, hamiltonian, stages[-1].solver)
@@ -176,9 +177,9 @@ class BandModel:
             difficulty = difficulty[sites]
             sites = np.arange(len(sites))
         if orbitals:
-            states = np.maximum(spectra.values[spins, :, -5:] @ grid.binning(smearing), 0) + 1e-6
+            states = np.maximum(spectra.values[majority_first, :, -5:] @ grid.binning(smearing), 0) + 1e-6
             shares = np.moveaxis(states / states.sum(axis=2, keepdims=True), 0, 2)
-        curves = np.moveaxis(curves[spins], 0, 2)
+        curves = np.moveaxis(curves[majority_first], 0, 2)
         return SiteCurves(
             sites[geometry.origins], curves, shares, difficulty, *_solver_noise(geometry, stages[-1], error)
         )
@@ -193,8 +194,8 @@ def stages_for(geometry: Geometry, quick: bool = False) -> list[Stage]:
     """A coarse and a fine stage: of the exact solver for small cells, and of the linear one for large cells."""
     hyper, atoms, periodic = geometry.hyper, len(geometry.cell), tuple(~geometry.cell.vacuum)
     if atoms > hyper.exact_atoms:
-        colours = hyper.probes[0], max(hyper.probes[1], hyper.probed_atoms // atoms)
-        probing = map(ChebyshevSolver, colours, hyper.chebyshev_resolutions, [periodic] * 2)
+        probes = hyper.probes[0], max(hyper.probes[1], hyper.probed_atoms // atoms)  # The solver calls them colours.
+        probing = map(ChebyshevSolver, probes, hyper.chebyshev_resolutions, [periodic] * 2)
         return list(map(Stage, probing, hyper.probe_tolerances, hyper.probe_steps))
     solvers = [ExactSolver(geometry.mesh(density)) for density in ("coarse", "medium" if quick else "dense")]
     stages = list(map(Stage, solvers, hyper.level_tolerances, hyper.alloy_steps if quick else hyper.level_steps))

@@ -206,8 +206,12 @@ class VaspFolder:
             self._elements = self._elements or poscar.elements
             self.notes += [f"{path.name} was used in place of {reason}." for reason in self.why_no_atoms]
             self.files.use(path)
-            stale = "POSCAR" in path.name.upper() and self._cell_changes
-            return list(cell.symbols) if stale else cell  # the DOS is of the relaxed cell, which only a CONTCAR has
+            if "POSCAR" not in path.name.upper() or not self.tags.moves:
+                return cell
+            if self._cell_changes:  # The DOS is of the relaxed cell, which only a CONTCAR has.
+                return list(cell.symbols)
+            self.notes.append(f"The atoms are where {path.name} has them, before they moved: add the CONTCAR.")
+            return cell
         if self._outcar and self._elements:
             return np.repeat(self._elements, self._outcar.counts).tolist()  # type: ignore[no-any-return]
         return None

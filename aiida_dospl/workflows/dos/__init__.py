@@ -28,12 +28,15 @@ _MAX_SHRINKAGE = 0.15  # Too few plane waves collapse a cell. With enough, it is
 _SAME_PLACE = 1e-4  # A; a structure is the same after a trip through a file
 _RELAXED = "dospl_relaxed"  # the extra of a run that holds the UUID of its relaxed ``structure``
 _DOS_SETTINGS = {"kpoints_spacing", "smearing", "window", "energy_step"}  # They have no part in a relaxation.
-_LAUNCHER_LINE = r"(?m)^[ \t]*(?:srun|mpirun|mpiexec|prterun|application called|MPI_ABORT|Abort\(|\[\S+\]).*\n?"
+_LAUNCHERS = r"srun|mpirun|mpiexec|prterun|application called|MPI_ABORT|with errorcode|Abort\(|\[\S+\]"
+_LAUNCHER_LINE = rf"(?m)^[ \t]*(?:{_LAUNCHERS}).*\n?"
 _HARMLESS_LINE = r"(?m)^.*(?:WARNING: small aliasing|sent help message|orte_base_help_aggregate).*\n?"
+_COMPLAINTS = r"error|very bad news|routine \w+ failed|not found|no such file|killed|cancelled|segmentation|denied"
 _ERRORS = (
-    r"#{3} +\|\n\| +\|\n((?:\|[^#\n]*\n)+?)\|.*I REFUSE TO CONTINUE",  # VASP 6's box, below its large letters
+    # VASP 6's boxes, below their large letters ERROR or BUG
+    r"(?:#{3}|\(_\))[ |]*\n\|[ |]*\n((?:\|[^#\n]*\n)+?)\|.*(?:I REFUSE TO CONTINUE|If you are not a developer)",
     r"(?m)^ *(Error in routine .*\n.*)",  # Quantum ESPRESSO's
-    r"(?im)^(.*(?:error|very bad news|not found|no such file|killed|cancelled|segmentation|denied).*(?:\n.*)?)",
+    rf"(?im)^(.*(?:{_COMPLAINTS}).*(?:\n.*)?)",
 )
 _LOG_END = 3000  # characters, in which a plain line can be the cause; earlier ones are warnings that the run outlived
 ENGINES = {"vasp.vasp": "dospl.dos.vasp", "quantumespresso.pw": "dospl.dos.qe"}

@@ -7,7 +7,7 @@ from scipy.special import ndtr
 
 from aiida_dospl.core.lmto.exact import ExactSolver
 from aiida_dospl.core.lmto.hamiltonian import D_SHIFT, ENERGIES, EXCHANGE, SHIFT, SPLITTING, STEP
-from aiida_dospl.core.lmto.selfconsistency import Stage, following, self_consistent
+from aiida_dospl.core.lmto.selfconsistency import Stage, rigidly_shifted, self_consistent
 from tests.core.lmto.crystals import distance, gaussians, geometry_of, textbook
 
 
@@ -63,6 +63,6 @@ def test_too_few_steps_leave_an_error(skin):
 
 def test_curves_follow_their_levels():
     peak = np.exp(-(ENERGIES**2))
-    moved = following(np.tile(peak, (2, 1, 3, 1)), np.array([[0.33, 0.1, 0.4, 0, 0]]), fermi_level=0.2)
+    moved = rigidly_shifted(np.tile(peak, (2, 1, 3, 1)), np.array([[0.33, 0.1, 0.4, 0, 0]]), fermi_level=0.2)
     centres = (moved @ ENERGIES / peak.sum())[:, 0]
     np.testing.assert_allclose(centres, [[0.13, 0.13, 0.03], [0.13, 0.13, 0.43]], atol=1e-6)

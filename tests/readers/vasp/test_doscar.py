@@ -68,6 +68,11 @@ def test_the_contcar_of_a_relaxed_cell_need_not_have_the_header_s_lengths(tmp_pa
     assert read(tmp_path).system == "CuNi3"
 
 
+def test_atoms_from_before_a_relaxation_are_noted(tmp_path):
+    dos = read(beside(tmp_path, INCAR=RUN.incar() + "NSW = 50; IBRION = 2; ISIF = 2", POSCAR=RUN.poscar()))
+    assert any("before they moved" in note for note in dos.notes)
+
+
 def test_elements_are_never_guessed(tmp_path):
     with pytest.raises(InputError, match="VASP 4"):
         read(beside(tmp_path, CONTCAR=RUN.poscar(symbols=False)))

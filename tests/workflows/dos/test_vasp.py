@@ -1,5 +1,7 @@
 """The VASP work chain, run on replayed outputs."""
 
+import re
+
 import numpy as np
 import pytest
 from aiida import orm
@@ -179,20 +181,15 @@ SRUN = "srun: error: node12: tasks 0-47: Exited with exit code 1\nsrun: Terminat
         ),
         ("DAV: 1\nsrun: error: node12: task 3: Out Of Memory\n", "srun: error: node12: task 3: Out Of Memory"),
         ("DAV: 1\n", ""),
+        (
+            " LAPACK: Routine ZPOTRF failed!\nMPI_ABORT was invoked\nwith errorcode 1.\n",
+            "LAPACK: Routine ZPOTRF failed!",
+        ),
+        ("|  (_)  |\n|   |\n|  internal error in: a.F |\n|  If you are not a developer |\n", "internal error in: a.F"),
         (" WARNING: small aliasing (wrap around) errors must be expected\nDAV: 1\n", ""),
         ("DAV: 1\n[pc:7] 1 more process has sent help message help.txt / cma-permission-denied\n", ""),
     ],
-    ids=[
-        "box",
-        "48 boxes",
-        "warning first",
-        "VASP 5",
-        "time limit",
-        "launcher alone",
-        "nothing",
-        "advice",
-        "MPI's help",
-    ],
+    ids=lambda text: " ".join(re.findall("[A-Za-z]+", text)[-3:]),
 )
 def test_the_codes_own_error_is_quoted_before_the_launchers(log, cause):
     assert error_line(log, "") == cause
