@@ -122,10 +122,12 @@ def _dos_job(process: orm.Node) -> orm.CalcJobNode:
     if not isinstance(process, orm.ProcessNode):
         raise InputError(f"{_name(process)} is no calculation or work chain: give the process that made it.")
     _check_finished(process)
-    ran = (process, *process.called_descendants)
+    ran = [process] if isinstance(process, orm.CalcJobNode) else process.called_descendants
     jobs = [job for job in ran if isinstance(job, orm.CalcJobNode) and job.process_type in (*_VASP, _PROJWFC)]
     if not jobs:
         raise InputError(f"{_name(process)} ran neither VASP nor projwfc.x: give a process that did.")
+    if jobs == [process]:
+        return jobs[0]
     outputs = process.base.links.get_outgoing(link_type=LinkType.RETURN).all()
     makers = {link.link_label: job for link in outputs if (job := _maker(link.node)) in jobs}
     jobs = [makers["dos"]] if "dos" in makers else list(makers.values()) or jobs
@@ -158,16 +160,22 @@ def _check_finished(process: orm.ProcessNode) -> None:
 
 def _vasp_inputs(job: orm.CalcJobNode) -> dict[str, orm.Data]:
     """The vasprun.xml comes first, as aiida-vasp drops its orbital names, and cannot parse all of its forms."""
-    inputs = {"structure": job.inputs.structure, "parameters": job.inputs.parameters}
-    if "retrieved" in job.outputs and "vasprun.xml" in job.outputs.retrieved.base.repository.list_object_names():
-        return inputs | {"retrieved": job.outputs.retrieved}
-    if "dos" not in job.outputs:
+    given, made = _links(job)
+    inputs = {"structure": given["structure"], "parameters": given["parameters"]}
+    if "retrieved" in made and "vasprun.xml" in made["retrieved"].base.repository.list_object_names():
+        return inputs | {"retrieved": made["retrieved"]}
+    if "dos" not in made:
         cure = "rerun with LORBIT = 11, and without `ALWAYS_STORE: False` in its settings"
         raise InputError(f"{_name(job)} kept neither vasprun.xml nor a `dos`: {cure}.")
-    inputs |= {"dos": job.outputs.dos, "misc": job.outputs.misc, "kpoints": job.inputs.kpoints}
-    if "structure" in job.outputs:
-        inputs["structure"] = job.outputs.structure
-    return inputs | {f"potential_{kind}": potential for kind, potential in job.inputs.potential.items()}
+    inputs |= {name: made[name] for name in ("dos", "misc", "structure") if name in made}
+    potentials = {f"potential_{kind}": potential for kind, potential in given["potential"].items()}
+    return inputs | potentials | {"kpoints": given["kpoints"]}
+
+
+def _links(job: orm.CalcJobNode) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A job's inputs and outputs. ``job.inputs`` would make a query for each name, which takes longer than reading."""
+    given = job.base.links.get_incoming(link_type=LinkType.INPUT_CALC)
+    return given.nested(), job.base.links.get_outgoing(link_type=LinkType.CREATE).nested()
 
 
 def _projwfc_inputs(job: orm.CalcJobNode) -> dict[str, orm.Data]:
@@ -178,13 +186,14 @@ def _projwfc_inputs(job: orm.CalcJobNode) -> dict[str, orm.Data]:
     if pw is None:
         raise InputError(f"The pw.x run behind {_name(job)} is not in this profile: `import` its folder instead.")
     _check_finished(pw)
-    projections = {name: job.outputs[name] for name in _PROJECTIONS if name in job.outputs}
+    (given, made), (pw_given, pw_made) = _links(job), _links(pw)
+    projections = {name: made[name] for name in _PROJECTIONS if name in made}
     if not projections:
         raise InputError(f"{_name(job)} has no projections on atoms: rerun it without `tdosinboxes`.")
-    inputs = {"structure": pw.inputs.structure, "parameters": pw.inputs.parameters, "retrieved": pw.outputs.retrieved}
-    if "parameters" in job.inputs:
-        inputs["projwfc_parameters"] = job.inputs.parameters
-    return inputs | projections | {"total": job.outputs.Dos}
+    inputs = {name: pw_given[name] for name in ("structure", "parameters")}
+    if "parameters" in given:
+        inputs["projwfc_parameters"] = given["parameters"]
+    return inputs | projections | {"retrieved": pw_made["retrieved"], "total": made["Dos"]}
 
 
 def _open(retrieved: orm.FolderData, name: str) -> Any:
