@@ -11,6 +11,7 @@ import numpy as np
 from aiida_dospl.errors import InputError
 from aiida_dospl.readers import checks
 from aiida_dospl.spectrum import ORBITALS, WINDOW, Dos, parse_channel
+from aiida_dospl.spectrum.dos import channel_curves
 from aiida_dospl.structures.cell import VACUUM, Cell
 from aiida_dospl.structures.composition import format_formula, measured_volume, periodic_table, same_fractions
 from aiida_dospl.structures.system import System
@@ -351,12 +352,10 @@ def checked_dos(
 
 
 def _channel(channels: Channels, name: str) -> np.ndarray:
-    """One channel; t2g and eg are sums of d orbitals."""
-    if name in channels:
-        return channels[name]
+    """The curves of one channel, or a refusal that says why the run lacks it."""
+    if (curves := channel_curves(channels, name)) is not None:
+        return curves
     if name not in ORBITALS:
         raise InputError(f"the run has no {name} DOS: choose a `channel` from {', '.join(channels)}")
-    if not channels.keys() >= set(ORBITALS[name]):
-        cure = "rerun VASP with LORBIT = 11, or projwfc.x without spin-orbit coupling"
-        raise InputError(f"the run does not resolve the d orbitals, so it has no {name} DOS: {cure}")
-    return np.sum([channels[orbital] for orbital in ORBITALS[name]], axis=0)
+    cure = "rerun VASP with LORBIT = 11, or projwfc.x without spin-orbit coupling"
+    raise InputError(f"the run does not resolve the d orbitals, so it has no {name} DOS: {cure}")

@@ -118,11 +118,9 @@ class Dos(Spectrum):
         if (channel := parse_channel(channel)) == self.channel:
             return self
         known = self.all_channels
-        parts = (channel,) if channel in known else ORBITALS.get(channel, (channel,))
-        if not known.keys() >= set(parts):
+        if (rows := channel_curves(known, channel)) is None:
             cure = f"predict it with channel={channel}" if self.prediction else "import a run that resolves them"
             raise InputError(f"{self.name} has no {channel} states, only {', '.join(known)}: {cure}.")
-        rows = np.sum([known[name] for name in parts], axis=0, dtype=float)
         by_site = len(rows) > 1 or (self.site_values is not None and len(self.site_values) == 1)
         return self.replace(
             channel=channel,
@@ -307,6 +305,12 @@ class Dos(Spectrum):
         if self.band_centre_std is not None:
             record.attributes["band_centre_std"] = self.band_centre_std
         return record
+
+
+def channel_curves(channels: Mapping[str, np.ndarray], name: str) -> np.ndarray | None:
+    """One of the ``channels``, or for t2g and eg the sum of their d orbitals; None if those are missing."""
+    parts = (name,) if name in channels else ORBITALS.get(name, (name,))
+    return np.sum([channels[part] for part in parts], axis=0, dtype=float) if channels.keys() >= set(parts) else None
 
 
 def _read_pymatgen(source: Any, system: Any, channel: str | None) -> dict[str, Any]:
