@@ -36,9 +36,10 @@ _OF_SQLITE = {
     "database is locked": "Another program keeps this SQLite profile locked: run the command again.",
     "database or disk is full": "The disk of this profile is full: free some space, and run the command again.",
 }
-_HELP = """Learn the density of states of alloys and surfaces from a few DFT runs, and predict the rest.
+_HELP = """Predict the density of states of metal alloys, surfaces and particles.
 
-Start with `demo`. With your own runs: `import`, `train`, `predict`. Nodes are named by label, pk or UUID."""
+Start with `demo`, or with no DFT at all: `predict pretrained Cu3Pd`. With your own runs: `import`, `train`, `predict`.
+Nodes are named by label, pk or UUID."""
 _CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
 
 

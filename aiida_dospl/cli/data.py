@@ -21,7 +21,7 @@ _LOG = logging.getLogger(__name__)
 @click.command("import")
 @click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=options.FILE)
 @options.new_group("The group that gets the spectra; a dry run needs none.")
-@click.option("--channel", metavar="[s|p|d|f|total]", help="The projection to read.  [default: d]")
+@click.option("--channel", metavar="NAME", help="The main curve: s, p, d, f, total, t2g, eg or dz2.  [default: d]")
 @click.option("--system", metavar="FORMULA", help="The cell's atoms, where the files name none.")
 @options.MILLER
 @click.option("--fermi-energy", type=float, metavar="EV", help="On the file's scale; 0 for tables that count from it.")

@@ -62,12 +62,13 @@ def _pop_design(choices: dict[str, Any]) -> dict[str, Any]:
     return pop_design(choices) | given({"scheme": choices.pop("scheme")})
 
 
-def _sketch(cells: Any, add: Any, training: Any, effort: Any, covered: Any = ()) -> tuple[dict[str, Any], dict]:
-    """A new campaign's structures by name, and as much of its plan as needs no code."""
+def _sketch(cells: Any, add: Any, training: Any, effort: Any, covered: Any = (), widths: bool = False) -> tuple:
+    """A new campaign's structures by name, and as much of its plan as needs no code; with the runs for ``widths``."""
     from ase.build import sort
 
     from aiida_dospl.model import Settings, picking
-    from aiida_dospl.structures.design import has_two_orders
+    from aiida_dospl.structures.cell import Cell
+    from aiida_dospl.structures.design import unique
     from aiida_dospl.structures.system import System
 
     (formulas, files), settings = read_added(add), Settings.of(training)
@@ -81,11 +82,13 @@ def _sketch(cells: Any, add: Any, training: Any, effort: Any, covered: Any = ())
     if not structures:
         raise InputError("There is nothing to build: name elements, such as Cu Ni, or systems with --add.")
     systems: Any = list(map(System.of, structures.values()))
+    orders = {recipe.name: effort.orders(recipe) for recipe in recipes}
+    bulk = unique(cell for slab in recipes if widths for cell in design.width_cells(slab, not effort.kpoints).values())
     rows = []
-    for number, (name, system) in enumerate(zip(structures, systems, strict=True)):
-        runs = 1 + (number < len(recipes) and has_two_orders(system.amounts))
-        rows.append({"name": name, "formula": system.formula, "atoms": len(system.cell), "runs": runs})
-        rows[-1]["core_hours"] = _rough(runs * effort.core_hours(system.cell))
+    for name, atoms in ({recipe.name: recipe.build() for recipe in bulk} | structures).items():
+        runs, cell = orders.get(name, 1), Cell.of(atoms)
+        rows.append({"name": name, "formula": System.of(cell).formula, "atoms": len(cell), "runs": runs})
+        rows[-1]["core_hours"] = _rough(runs * effort.core_hours(cell))
     plan = {"runs": rows, "new_runs": sum(row["runs"] for row in rows), "design": design.scheme}
     plan.update(core_hours=_rough(sum(row["core_hours"] for row in rows)))
     return structures, plan | {"expected_error": picking.expected_error(design, [*covered, *systems], settings)}
@@ -103,7 +106,7 @@ def _rough(number: float) -> float:
 def _forecast(plan: dict[str, Any]) -> str:
     """What a plan costs and gives, in one line."""
     runs, error = plan["new_runs"], plan["expected_error"]
-    gives = f", for an error (1 - sigma) of about {error:.2f} on random alloys" if error else ""
+    gives = f", for an error (1 - sigma) on random alloys of {error / 2:.2f} to {2 * error:.2f}" if error else ""
     return f"{runs} run{'s' * (runs != 1)} of roughly {plan['core_hours']:g} core-hours in all{gives}."
 
 
@@ -186,7 +189,7 @@ def launch_command(dry_run: bool, wait: bool, foreground: bool, as_json: bool, *
 
     if dry_run and choices["code"] is None and choices["extend"] is None:
         plan = _plan_without_code(choices)
-        ending = "This was a dry run without --code, so neither potentials nor scheduler options were checked."
+        ending = "This was a dry run without --code, so it checked no potentials, scheduler options or budget."
         return emit(plan, [*_sketch_table(plan["runs"], "name"), _forecast(plan), ending], as_json)
     builder = _builder(choices)
     planned = CampaignPlan(builder).check()
@@ -224,7 +227,7 @@ def _plan_without_code(choices: dict[str, Any]) -> dict[str, Any]:
     covered = [from_node(node).material for node in group_spectra(find_group(start))] if start else []
     training = given({name: choices.get(name) for name in Settings.model_fields})
     cells = {"elements": split_elements(choices["elements"]), **_pop_design(choices)}
-    return _sketch(cells, choices["add"], training, effort, covered)[1]
+    return _sketch(cells, choices["add"], training, effort, covered, widths=effort.relax)[1]
 
 
 def _builder(choices: dict[str, Any]) -> Any:

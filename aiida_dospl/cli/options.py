@@ -177,8 +177,8 @@ DESIGN = together(
         metavar="SYSTEM",
         help="A formula (Cu0.6Ni0.4, CuFe:bcc, Ni3Pt:L12), a structure file, or a folder of them.",
     ),
-    click.option("--atoms", type=int, help="In a bulk alloy's cell.  [default: 32; 16 if no metal is fcc]"),
-    click.option("--steps", type=int, help="All compositions in steps of 1/STEPS.  [default: 4, up to a ternary]"),
+    click.option("--atoms", type=int, help="In a bulk alloy's cell.  [paper's design: 32; 16 without fcc]"),
+    click.option("--steps", type=int, help="All compositions in steps of 1/STEPS.  [paper's design: 4]"),
     click.option(
         "--lattice",
         type=click.Choice(["fcc", "bcc", "hcp"], case_sensitive=False),
@@ -186,7 +186,7 @@ DESIGN = together(
     ),
     click.option("--miller", "millers", multiple=True, metavar="HKL", help="Slabs of this surface, not bulk cells."),
     click.option("--layers", type=int, help="A slab's thickness, in close-packed planes.  [default: 4]"),
-    click.option("--sites", type=int, help="Atoms in each plane of an alloy slab.  [default: 4]"),
+    click.option("--sites", type=int, help="Atoms in each plane of an alloy slab.  [paper's design: 4]"),
     click.option("--vacuum", type=float, help="Between slabs, in angstrom.  [default: 15]"),
     click.option(
         "--lattice-constant",

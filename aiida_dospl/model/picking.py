@@ -4,6 +4,7 @@ The variance is that of the site regression, averaged over random alloys of all 
 process's it depends on where the runs lie and not on their results, so a whole campaign is planned before any DFT.
 """
 
+import logging
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -23,15 +24,16 @@ from aiida_dospl.model.training import with_grid
 from aiida_dospl.spectrum import Dos
 from aiida_dospl.structures.build import Recipe, target_of
 from aiida_dospl.structures.cell import Cell
-from aiida_dospl.structures.design import Design, has_two_orders, unique
+from aiida_dospl.structures.design import ANTIFERROMAGNETS, Design, has_two_orders, least_repeats, unique
 from aiida_dospl.structures.system import System
 
+_LOG = logging.getLogger(__name__)
 _HYPER = Hyperparameters()
 _RUNS_PER_ELEMENT = 1.5  # 3 for a binary, and 8 for five elements
 _SIZES = 1, 2, 4, 8  # atoms in the cheap cells
 _DRAWS, _PER_SIZE, _TARGETS = 400, 12, 48  # compositions: drawn and kept for each size, and those to be predicted
 _MOST_KNOWN = 150  # runs at hand that are allowed for; the cost grows with the cube
-_PRIOR_ERROR = 0.06
+_PRIOR_ERROR = {"bulk": 0.06, "slab": 0.12}
 """The relative error of a random alloy's d DOS that goes with the prior variance; scaled to the benchmark's pools."""
 _CORE_SECONDS, _CALIBRATED_AT = (0.13, 1e-3), 545.0
 """For each spin, fitted to the library's runs at this cutoff in eV: by A^3, and by A^3, atom and k-point."""
@@ -47,11 +49,16 @@ class Effort(NamedTuple):
     relax: bool = True
     kpoints: Sequence[int] | None = None
     slab_kpoints: Sequence[int] | None = None
+    spin: bool | str = "auto"
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> "Effort":
         """From all DFT settings."""
         return cls(*(settings[name] for name in cls._fields))
+
+    def orders(self, recipe: Recipe) -> int:
+        """The runs that a structure takes: one for each magnetic order."""
+        return 2 if self.spin and has_two_orders(recipe.cell_counts) else 1
 
     def core_hours(self, cell: Cell) -> float:
         """A rough estimate for one run; the number of steps in a relaxation is a rule of thumb."""
@@ -60,7 +67,8 @@ class Effort(NamedTuple):
         mesh = fixed or np.where(cell.vacuum, 1, np.ceil(2 * np.pi / cell.heights / self.kpoints_spacing))
         inside = np.prod(mesh) / len(np.unique(np.r_[rotations, -rotations], axis=0))
         bands = (inside + inside**0.5) * len(cell) * (1 + len(cell) / _CUBIC_ATOMS)  # The root counts the zone's faces.
-        spins = 1 if _HYPER.starting_moments.keys().isdisjoint(cell.counts) else 2
+        is_magnetic = not _HYPER.starting_moments.keys().isdisjoint(cell.counts)
+        spins = 2 if (is_magnetic if self.spin == "auto" else self.spin) else 1
         steps = 1 + self.relax * (1 + math.sqrt(3 * len(cell) / len(rotations)))
         waves = cell.volume * (self.cutoff / _CALIBRATED_AT) ** 1.5
         return float(steps * spins * waves * (_CORE_SECONDS[0] + _CORE_SECONDS[1] * bands) / 3600)
@@ -86,6 +94,8 @@ class _Uncertainty:
         sizes = [len(alloys), len(known), *map(len, others)]
         owners = np.repeat(np.repeat(range(len(sizes)), sizes), list(map(len, parts)))
         self.targets, seen, *self.rows = (np.flatnonzero(owners == owner) for owner in range(len(sizes)))
+        # What belongs to one cell alone, no run can tell of another.
+        self._private = np.tensordot(_HYPER.residual_amplitudes[-4:-1], terms[-4:-1], 1).diagonal()[self.targets].sum()
         self.prior = self.variance
         self.observe(seen)
 
@@ -118,8 +128,8 @@ class _Uncertainty:
 
     @property
     def variance(self) -> float:
-        """Summed over the alloys."""
-        return float(self.covariance.diagonal()[self.targets].sum())
+        """That which runs could remove, summed over the alloys."""
+        return float(self.covariance.diagonal()[self.targets].sum() - self._private)
 
 
 def usual_lattice(design: Design, amounts: dict[str, Any]) -> str:
@@ -145,7 +155,8 @@ def _candidates(design: Design, sizes: Iterable[int]) -> Iterator[list[Recipe]]:
         mixes = dict.fromkeys(tuple(row) for row in draws if math.gcd(*row) == 1)
         for row in sorted(mixes, key=lambda row: row.count(0))[: max(_PER_SIZE, 2 * count)]:
             counts = {element: atoms for element, atoms in zip(design.elements, row, strict=True) if atoms}
-            small = replace(design, atoms=max(size, 2), sites=max(2, size // 4), lattice=usual_lattice(design, counts))
+            atoms = max(size * least_repeats(counts), 2)
+            small = replace(design, atoms=atoms, sites=max(2, size // 4), lattice=usual_lattice(design, counts))
             with suppress(InputError):  # Some surfaces' cells are too small for the most dilute alloys.
                 if design.scheme == "paper":
                     yield design.recipes(counts)
@@ -159,11 +170,18 @@ def best_first(
     """The index of the group of systems that is worth most beside the ``known``, then the next, up to so many runs."""
     uncertainty, left = _Uncertainty(design, known, groups), set(range(len(groups)))
     orders = [1 + has_two_orders(group[0].amounts) for group in groups]
-    unseen = set(design.elements).difference(*(system.fractions for system in known))
+    dearest = 1 if set(ANTIFERROMAGNETS).isdisjoint(design.elements) else 2  # the runs that a further cell may take
+    facets, seen = {system.facet for group in groups for system in group}, list(known)
+
+    def cells_needed(systems: Sequence[System]) -> int:
+        """Until every element and every surface is in an alloy; a cell can bring four elements, and one surface."""
+        alloys = [system for system in systems if len(system.fractions) >= min(2, len(design.elements))]
+        unseen = set(design.elements).difference(*map(_elements_shown, alloys))
+        return max(math.ceil(len(unseen) / 4), len(facets - {alloy.facet for alloy in alloys}))
 
     def rank(index: int) -> tuple[int, float]:
-        """Every element needs a run; and any further cell can bring four of them, for two runs at most."""
-        short = len(unseen - groups[index][0].fractions.keys()) - (runs - orders[index]) // 2 * 4
+        """First, that the runs left over suffice for the cells still needed; then the gain for the cost."""
+        short = cells_needed([*seen, *groups[index]]) - (runs - orders[index]) // dearest
         worth = uncertainty.gain(index) / (costs[index] + _ANY_RUN) / orders[index]
         return max(short, 0), -round(math.log(worth + 1e-30), 6)
 
@@ -172,7 +190,12 @@ def best_first(
         uncertainty.observe(uncertainty.rows[best])
         left = left - {best}
         runs = runs - orders[best]
-        unseen = unseen - groups[best][0].fractions.keys()
+        seen += groups[best]
+
+
+def _elements_shown(alloy: System) -> set[str]:
+    """Cr and Mn count only in a cell that lets them oppose another moment."""
+    return set(alloy.fractions).difference(() if has_two_orders(alloy.amounts) else ANTIFERROMAGNETS)
 
 
 def _picks(
@@ -194,15 +217,19 @@ def design_for(choices: Mapping[str, Any], settings: Settings, effort: Effort, s
     design = Design.of(choices, stored)
     if effort.slab_kpoints if design.millers else effort.kpoints:  # A fixed mesh suits cells of one size only.
         design = replace(design, primitive=False)
+    lacking = sorted(set(design.elements) - set(pretrained().elements))
     hindrances = {
         "--steps spreads the compositions evenly": "steps" in choices,
         "a fixed k-point mesh or --full-cells needs cells of one size": not design.primitive,
+        f"the pretrained model lacks {', '.join(lacking)}": bool(lacking),
         "this model cannot start from the pretrained one": not has_prior(design.elements, settings),
     }
     why_not = next(filter(hindrances.get, hindrances), None)
     if why_not and choices.get("scheme") == "cheapest":
         raise InputError(f"The cheapest design does not apply, as {why_not}: leave out --design.")
     is_sized = choices.keys() & {"atoms", "sites"}
+    if lacking and not (is_sized or stored or choices.keys() & {"scheme", "steps"}):
+        _LOG.info("The pretrained model lacks %s, so this is the paper's design.", ", ".join(lacking))
     usual = "paper" if why_not or is_sized else (stored or {}).get("scheme", "cheapest")
     return replace(design, scheme=choices.get("scheme", usual))
 
@@ -214,12 +241,9 @@ def training_set(design: Design, named: Iterable[str], covered: Sequence[System]
     chosen = unique(recipe for text in named for recipe in design.recipes(text))
     known = [*covered, *(System.of(recipe.build()) for recipe in chosen)]
     runs = math.ceil(_RUNS_PER_ELEMENT * len(design.elements)) + len(design.millers[1:])
-    # A formula gets the lattice of its nearest run, so the first few alloys keep to that of the equimolar one.
-    lattice = usual_lattice(design, dict.fromkeys(design.elements, 1))
-    groups = (
-        group for group in _candidates(design, _SIZES) if group[0].lattice == lattice or len(group[0].counts) == 1
-    )
-    return [recipe for group in _picks(design, known, groups, effort, runs) for recipe in group] + chosen
+    return [
+        recipe for group in _picks(design, known, _candidates(design, _SIZES), effort, runs) for recipe in group
+    ] + chosen
 
 
 def next_recipes(design: Design, known: Sequence[System], tried: Collection[str], effort: Effort) -> list[Recipe]:
@@ -237,4 +261,4 @@ def expected_error(design: Design, systems: Sequence[System], settings: Settings
         return None
     lattice = design.lattice or (systems[0].lattice or "fcc" if design.millers else None)  # Added slabs may have any.
     uncertainty = _Uncertainty(replace(design, elements=elements, lattice=lattice), systems)
-    return _PRIOR_ERROR * math.sqrt(uncertainty.variance / uncertainty.prior)
+    return _PRIOR_ERROR["slab" if design.millers else "bulk"] * math.sqrt(uncertainty.variance / uncertainty.prior)

@@ -1,5 +1,6 @@
 """Building the structure of a recipe: ideal crystals, intermetallics, slabs and quasirandom alloys."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cache
@@ -59,6 +60,11 @@ class Recipe:
         if len(self.counts) == 1:
             return next(iter(self.counts))
         return "".join(f"{element}{count}" for element, count in sorted(self.counts.items()))
+
+    @property
+    def cell_counts(self) -> Mapping[str, int]:
+        """Atoms of each element in the whole cell, of an intermetallic too."""
+        return Counter(self.build().symbols) if self.ordering else self.counts
 
     @property
     def fractions(self) -> dict[str, float]:

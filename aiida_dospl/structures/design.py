@@ -128,12 +128,17 @@ class Design:
                 raise InputError(f"The cell is too small to hold any {lost[0]} of {formula}: raise --atoms or --sites.")
         return recipes
 
+    def width_cells(self, slab: Recipe, primitive: bool) -> dict[str, Recipe]:
+        """For each metal of a slab, its bulk cell on the same lattice, unless its lattice constant was given."""
+        bulk = Design(lattice=slab.lattice, atoms=self.atoms, primitive=primitive)
+        return {metal: bulk.recipes(metal)[0] for metal in slab.counts if slab.slab and metal not in self.constants}
+
     def _random(self, amounts: Mapping[str, float], lattice: str | None) -> Iterator[Recipe]:
         """The recipes of a random alloy or a pure metal."""
         for each in self._lattices(amounts, lattice):
             basis = 2 if each == "hcp" else 1  # atoms in the primitive cell
             smallest = self.primitive and len(amounts) == 1
-            least = 2 if amounts.keys() <= set(ANTIFERROMAGNETS) else 1  # an atom for each spin
+            least = least_repeats(dict.fromkeys(amounts, 1))
             for slab in self._surfaces(each):
                 if slab:
                     parent = build.primitive_cell(each, 12.0)
@@ -161,7 +166,8 @@ class Design:
             ratio = ":".join(map(str, np.array(ordering.ratio) // min(ordering.ratio)))
             raise InputError(f"{format_formula(amounts)} cannot be {name}: give elements in the ratio {ratio}.")
         for slab in self._surfaces(None):
-            repeat = 1 if self.primitive else max(1, (self.sites if slab else self.atoms or 0) // atoms)
+            repeat = 1 if self.primitive else (self.sites if slab else self.atoms or 0) // atoms
+            repeat = max(repeat, least_repeats(counts))
             yield self._recipe(counts, ordering.lattice, ordering=name, repeat=repeat, slab=slab)
 
     def _recipe(self, counts: Mapping[str, int], lattice: str, **details: Any) -> Recipe:
@@ -177,7 +183,7 @@ class Design:
             for elements in (amounts, [*amounts, *self.elements])
         )
         if not everyone:
-            raise InputError(f"{format_formula(amounts)} has no fcc, bcc or hcp metal: name one with --lattice.")
+            raise InputError(f"{'-'.join(amounts)} has no fcc, bcc or hcp metal: name one with --lattice.")
         if self.millers and len(everyone) > 1:
             raise InputError(f"{' and '.join(everyone)} metals do not share their surfaces: choose with --lattice.")
         return native or everyone
@@ -214,6 +220,11 @@ def apportion(amounts: Mapping[str, float], atoms: int) -> dict[str, int]:
     counts = np.floor(shares + 1e-9).astype(int)
     counts[np.argsort((counts - shares).round(9), kind="stable")[: atoms - counts.sum()]] += 1
     return {element: int(count) for element, count in zip(amounts, counts, strict=True) if count}
+
+
+def least_repeats(counts: Mapping[str, int]) -> int:
+    """Two for a cell of up to two atoms with a single Cr or Mn, whose nearest neighbours would all share its moment."""
+    return 2 if sum(counts.values()) <= 2 and 1 in map(counts.get, ANTIFERROMAGNETS) else 1
 
 
 def has_two_orders(counts: Mapping[str, float]) -> bool:

@@ -2,6 +2,7 @@
 
 It prints the CPU seconds to fit each task's first split, without validation, and to predict its test structures.
 ``--accuracy`` prints the errors and error bars on all splits instead, and ``--channels`` those of Fe-Ni by channel.
+``--pretrained`` gives the errors of the pretrained model alone on the same tests, which are of other codes.
 """
 
 import argparse
@@ -36,7 +37,7 @@ def times(tasks):
         print(f"{task:20}fit {fitted - start:.2f} s, predict {len(tests)} in {process_time() - fitted:.2f} s")
 
 
-def accuracy(tasks):
+def accuracy(tasks, pretrained):
     """Means over a task's test systems: the errors in %, the coverage, and band centres' misses and bars in eV."""
     import numpy as np
 
@@ -48,7 +49,7 @@ def accuracy(tasks):
             continue
         rows = []
         for training, tests in splits:
-            model = dospl.fit(as_samples(dospl, training))
+            model = dospl.pretrained() if pretrained else dospl.fit(as_samples(dospl, training))
             for true in (dos.on_grid(model.training.edges) for dos in as_samples(dospl, tests)):
                 new = model.predict(true.material)
                 inside = (abs(new.values - true.values) <= 1.96 * new.std)[true.values > 0.1].mean()
@@ -76,14 +77,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tasks", nargs="*", metavar="TASK")
     parser.add_argument("--accuracy", action="store_true")
+    parser.add_argument("--pretrained", action="store_true")
     parser.add_argument("--channels", action="store_true")
     options = parser.parse_args()
     if not (SHARED / "bench").is_dir():
         print("Skipped: needs ../shared.")
     elif options.channels:
         channels()
-    elif options.accuracy:
-        accuracy(options.tasks)
+    elif options.accuracy or options.pretrained:
+        accuracy(options.tasks, options.pretrained)
     else:
         times(options.tasks or TASKS)
 

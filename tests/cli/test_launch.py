@@ -56,11 +56,27 @@ def test_the_cost_of_a_campaign_is_told_without_a_code(commands):
     assert (cheap["new_runs"], paper["new_runs"], paper["expected_error"]) == (3, 5, None)
     assert cheap["core_hours"] < paper["core_hours"] / 10
     assert commands.json("launch Cu Ni --dry-run --no-relax")["core_hours"] < cheap["core_hours"]
-    line = f"3 runs of roughly {cheap['core_hours']:g} core-hours in all, for an error (1 - sigma) of about 0.0"
+    line = (
+        f"3 runs of roughly {cheap['core_hours']:g} core-hours in all, for an error (1 - sigma) on random alloys of 0.0"
+    )
     assert line in commands.text("structures Cu Ni")
     assert commands.json("structures Cu Ni --design paper") == commands.json("structures Cu Ni --method paper")
     assert "2 runs of" in commands.text("structures --add Cu --add Fe --miller 110")
-    assert "cannot start from the pretrained" in commands.refusal("structures Cu Mg --design cheapest")
+    assert "the pretrained model lacks Mg" in commands.refusal("structures Cu Mg --design cheapest")
+
+
+@pytest.mark.parametrize("what", ["Cu Pt --miller 111", "--add Cr --set spin=false", "--add MnNi:L10 --miller 111"])
+def test_a_dry_run_counts_the_same_runs_with_a_code_and_without(commands, vasp_code, what):
+    without, checked = (commands.json(f"launch {what} --dry-run {code}") for code in ("", f"--code {vasp_code.label}"))
+    assert without["new_runs"] == checked["new_runs"]
+    assert without["core_hours"] == pytest.approx(checked["core_hours"], rel=0.1)
+
+
+@pytest.mark.parametrize(("cells", "manganese"), [("", 2), ("--protocol paper", 16)])
+def test_an_intermetallic_of_manganese_is_run_as_an_antiferromagnet_too(commands, vasp_code, cells, manganese):
+    runs = commands.json(f"launch --add MnPt:L10 {cells} --no-train --dry-run --code {vasp_code.label}")["runs"]
+    parallel, opposed = (Incar.from_str(run["inputs"]["static/INCAR"])["MAGMOM"][:manganese] for run in runs)
+    assert (sum(parallel), sum(opposed)) == (4 * manganese, 0)
 
 
 def test_chromium_is_run_in_both_magnetic_orders(commands, vasp_code):

@@ -33,6 +33,19 @@ def test_a_few_runs_hold_every_element_for_under_a_tenth_of_the_cost(elements, m
     assert 2 * sum(map(core_hours, recipes)) < sum(map(core_hours, alloys[:3])) / 10
 
 
+@pytest.mark.parametrize("elements", ["Mn Pt", "Mn Ni", "Cr Fe", "Co Cr Fe Ni", "Co Cr Fe Mn Ni"])
+def test_chromium_and_manganese_are_in_alloys_that_can_order_both_ways(elements):
+    alloys = [recipe.counts for recipe in picked(elements) if len(recipe.counts) > 1 and has_two_orders(recipe.counts)]
+    assert {"Cr", "Mn"} & set(elements.split()) <= {element for counts in alloys for element in counts}
+    assert all(sum(counts.values()) > 2 for counts in alloys)
+
+
+@pytest.mark.parametrize(("elements", "millers"), [("Cu Pt", ["111", "211"]), ("Ag Pd", ["100", "110", "111"])])
+def test_every_surface_gets_an_alloy(elements, millers):
+    alloys = [recipe for recipe in picked(elements, millers=millers) if len(recipe.counts) > 1]
+    assert {recipe.name[-3:] for recipe in alloys} == set(millers)
+
+
 def test_the_cheapest_runs_beat_the_papers_method_with_the_papers_design():
     assert {recipe.name for recipe in picked("Ni Cu")} == {"Cu_fcc", "Ni_fcc", "Cu1Ni1_fcc"}
     ours = dospl.fit(map(datasets.load, ["Cu", "Ni", "CuNi_L10"]))

@@ -156,7 +156,10 @@ class DefaultMethod(Method):
         if not self.band_model:
             return
         if shell != "total" and shell not in self.bars.scales:
-            yield f"Its {shell} states are projected as in the library's Quantum ESPRESSO runs; VASP counts fewer."
+            yield (
+                f"Its {shell} states are projected as in the library's Quantum ESPRESSO runs. VASP counts fewer, and "
+                "other codes' d-band centres differ by about 0.1 eV, which is not in the error bar."
+            )
         present = np.array(targets.elements)[targets.fractions.any(axis=0)]
         if not self.band_model.polarised and self.hyper.starting_moments.keys() & set(present):
             yield "Predicted without spin, as the training runs were computed."
@@ -170,7 +173,7 @@ class DefaultMethod(Method):
         facts = {"volume_factor": scale**3, "volume_ratio": volume and volume.stretch**3}
         if targets.options.rescale:
             notes.append(f"Scaled its volume by {scale**3:.3f}, to that which its composition implies.")
-        elif volume and volume.is_off(Admission.STRAINED):
+        elif volume and abs(volume.stretch - 1) > Admission.STRAINED:
             notes.append(f"Predicted as given, with {volume}; --rescale scales it to that.")
         chosen, run = targets.options.selection.atoms(system), self.matching_run(system)
         computed = _curves_of_run(run, cell, _shell(channel), needs_sites=bool(self.band_model)) if run else None

@@ -100,10 +100,18 @@ class Admission:
             trial = self._like_runs(domain.find_members(replace(targets.take(is_near).over(elements), options=options)))
             is_near[is_near.copy()] = ~trial.extrapolated
             near = replace(targets.take(is_near).over(elements), members=trial.members)
-            batches = [batch.over(targets.elements) for batch in domain.by_lattice(near) if len(batch)]
+            parts = [near] if self._runs_have_usual_lattices(near) else domain.by_lattice(near)
+            batches = [batch.over(targets.elements) for batch in parts if len(batch)]
         if not is_near.all():
             batches.append(replace(targets.take(~is_near), notes=(*targets.notes, _ON_PRIOR), rests_on_prior=True))
         return batches
+
+    def _runs_have_usual_lattices(self, targets: Targets) -> bool:
+        """Whether these are bulk alloys whose runs all follow the usual rule, which then holds between them too."""
+        assert self.band_model
+        training, rows = self.training, targets.members
+        usual = usual_lattices(training.elements, training.fractions[rows], targets.system, self.band_model.hyper)
+        return targets.system.assumed_shape == "bulk" and [training.systems[row].lattice for row in rows] == list(usual)
 
     def _by_usual_lattice(self, targets: Targets, hyper: Hyperparameters) -> list[Targets]:
         """Formulas that have no lattice yet get their most likely one."""

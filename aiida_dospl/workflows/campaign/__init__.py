@@ -16,7 +16,7 @@ from aiida_dospl.workflows.campaign.plan import CampaignPlan, CampaignRequest
 from aiida_dospl.workflows.train import TrainWorkChain, checked_runs
 
 _HOPELESS = 3  # This many failures before any success point to the set-up, not to a structure.
-_ENOUGH = 3  # The fewest spectra that can be cross-validated.
+_ENOUGH = 3  # The fewest spectra that can be cross-validated without a prior.
 
 
 class CampaignWorkChain(WorkChain):
@@ -154,7 +154,8 @@ class CampaignWorkChain(WorkChain):
             return None
         wanted = {element for run in failed for element in run.process.inputs.structure.get_symbols_set()}
         present = {element for node in self.spectra for element in node.base.attributes.get("elements")}
-        if self.ledger.kept() and (not self.should_train() or (len(self.spectra) >= _ENOUGH and wanted <= present)):
+        is_enough = wanted <= present and (self.plan.design.scheme == "cheapest" or len(self.spectra) >= _ENOUGH)
+        if self.ledger.kept() and (is_enough or not self.should_train()):
             return None
         first = {"name": failed[0].name, "cause": cause_of_failure(failed[0].process)}
         return self.exit_codes.ERROR_TOO_FEW_RUNS.format(failed=len(failed), planned=self.ctx.inspected, **first)

@@ -30,7 +30,7 @@ from aiida_dospl.nodes.lookup import check_label, name_of, prior_of, training_sp
 from aiida_dospl.spectrum.dos import WINDOW, Dos
 from aiida_dospl.structures.build import Recipe, atomic_volume, target_of, vegard_volume
 from aiida_dospl.structures.cell import Cell
-from aiida_dospl.structures.design import Design, has_two_orders, unique
+from aiida_dospl.structures.design import Design, unique
 from aiida_dospl.structures.lattices import canonical_miller
 from aiida_dospl.structures.system import System
 from aiida_dospl.workflows.dos import engine_for
@@ -170,11 +170,7 @@ class CampaignPlan:
         """The runs that the inputs name: those for the slabs' width, and then the smallest first."""
         recipes = [Recipe(**fields) for fields in self.inputs["recipes"].get_list()]
         runs = self.runs_of(recipes)
-        built = {run.name: Recipe(**run.recipe) for run in runs if run.recipe}
-        atoms = {
-            name: sum(recipe.counts.values()) * (recipe.repeat if recipe.ordering else 1)
-            for name, recipe in built.items()
-        }
+        atoms = {run.name: sum(Recipe(**run.recipe).cell_counts.values()) for run in runs if run.recipe}
         for name, structure in sorted(self.structures.items()):
             if any(run.name == name for run in runs):
                 raise InputError(f"A structure and a formula are both named {name}: rename the file, or leave one out.")
@@ -188,7 +184,7 @@ class CampaignPlan:
         runs = []
         for each in bulk + recipes:
             run = CampaignRun(each.name, each.target, each.as_dict(), for_width=each in bulk)
-            if self.settings["spin"] is False or not has_two_orders(each.counts):
+            if Effort.of(self.settings).orders(each) == 1:
                 runs.append(run)
             elif run.for_width:
                 runs.append(replace(run, opposed=True))
@@ -197,11 +193,10 @@ class CampaignPlan:
         return runs
 
     def bulk_recipes(self, recipe: Mapping[str, Any] | None) -> dict[str, Recipe]:
-        """For each metal of a slab, its bulk cell on the same lattice, unless its lattice constant was given."""
-        if not (recipe and recipe["slab"] and self.settings["relax"]):
+        """By metal, the bulk cells whose relaxation gives a slab its width."""
+        if not (recipe and self.settings["relax"]):
             return {}
-        bulk = Design(lattice=recipe["lattice"], atoms=self.design.atoms, primitive=not self.settings["kpoints"])
-        return {metal: bulk.recipes(metal)[0] for metal in recipe["counts"] if metal not in self.design.constants}
+        return self.design.width_cells(Recipe(**recipe), primitive=not self.settings["kpoints"])
 
     def prepare(self, run: CampaignRun, finished: Mapping[str, Any], record: bool = False) -> PlannedRun:
         """Check a run. ``finished`` has the bulk runs' work chains by name; ``record`` stores what has to be built."""

@@ -30,12 +30,14 @@ _RELAXED = "dospl_relaxed"  # the extra of a run that holds the UUID of its rela
 _DOS_SETTINGS = {"kpoints_spacing", "smearing", "window", "energy_step"}  # They have no part in a relaxation.
 _LAUNCHERS = r"srun|mpirun|mpiexec|prterun|application called|MPI_ABORT|with errorcode|Abort\(|\[\S+\]"
 _LAUNCHER_LINE = rf"(?m)^[ \t]*(?:{_LAUNCHERS}).*\n?"
+_KILL_LINE = r"(?m)^[ \t]*(?:slurmstepd|=).*\n?"  # Slurm's and Intel MPI's, which also follow a code's own error
 _HARMLESS_LINE = r"(?m)^.*(?:WARNING: small aliasing|sent help message|orte_base_help_aggregate).*\n?"
 _COMPLAINTS = r"error|very bad news|routine \w+ failed|not found|no such file|killed|cancelled|segmentation|denied"
 _ERRORS = (
     # VASP 6's boxes, below their large letters ERROR or BUG
     r"(?:#{3}|\(_\))[ |]*\n\|[ |]*\n((?:\|[^#\n]*\n)+?)\|.*(?:I REFUSE TO CONTINUE|If you are not a developer)",
     r"(?m)^ *(Error in routine .*\n.*)",  # Quantum ESPRESSO's
+    r"(?m)^(forrtl: severe.*)",  # Intel Fortran's, above a traceback for each rank
     rf"(?im)^(.*(?:{_COMPLAINTS}).*(?:\n.*)?)",
 )
 _LOG_END = 3000  # characters, in which a plain line can be the cause; earlier ones are warnings that the run outlived
@@ -44,7 +46,7 @@ ENGINES = {"vasp.vasp": "dospl.dos.vasp", "quantumespresso.pw": "dospl.dos.qe"}
 
 
 class DosWorkChain(WorkChain):
-    """Relax a structure if asked to, and compute its d-projected DOS with enough bands to cover the window.
+    """Relax a structure if asked to, and compute its projected DOS with enough bands to cover the window.
 
     The context holds the latest ``structure`` and, under each step's name, the process of each attempt at it.
     """
@@ -63,7 +65,7 @@ class DosWorkChain(WorkChain):
         emptied = "Whether to empty the jobs' remote folders once the DOS is stored. Those of a failed run stay."
         spec.input("clean_workdir", valid_type=orm.Bool, default=lambda: orm.Bool(True), help=emptied)
         spec.inputs.validator = cls._validate
-        spec.output("dos", valid_type=orm.ArrayData, help="The d-projected DOS, for the cell and each site.")
+        spec.output("dos", valid_type=orm.ArrayData, help="The projected DOS, for the cell and each site.")
         spec.output("structure", valid_type=orm.StructureData, help="The structure that the DOS belongs to.")
         spec.output("energy", valid_type=orm.Float, help="The total energy of that structure, in eV per cell.")
         spec.exit_code(401, "ERROR_RELAXATION_FAILED", "The relaxation failed: {cause}")
@@ -325,7 +327,8 @@ def error_line(*logs: str) -> str:
     """The code's own last error in any of the ``logs``. A launcher, such as srun, is quoted only if nothing else is."""
     logs = tuple(re.sub(_HARMLESS_LINE, "", log) for log in logs)
     cleaned = [re.sub(_LAUNCHER_LINE, "", log) for log in logs]
-    searches = [*product(_ERRORS[:-1], cleaned), *((_ERRORS[-1], log[-_LOG_END:]) for log in (*cleaned, *logs))]
+    own = [re.sub(_KILL_LINE, "", log) for log in cleaned]
+    searches = [*product(_ERRORS[:-1], own), *((_ERRORS[-1], log[-_LOG_END:]) for log in (*own, *cleaned, *logs))]
     found = next(filter(None, starmap(re.findall, searches)), [""])
     return " ".join(found[-1].replace("|", " ").split())[:300]
 

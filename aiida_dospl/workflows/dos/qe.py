@@ -186,7 +186,7 @@ def parallel_flags(ranks: int, kpoints: int, planes: int) -> list[str]:
 
 
 class QeDosWorkChain(DosWorkChain):
-    """Compute a structure's d-projected DOS with Quantum ESPRESSO: optional relaxation, SCF, NSCF and projwfc.x."""
+    """Compute a structure's projected DOS with Quantum ESPRESSO: optional relaxation, SCF, NSCF and projwfc.x."""
 
     input_set = QeInputs
     log_name = "aiida.out"

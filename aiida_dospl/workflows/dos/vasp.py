@@ -203,7 +203,7 @@ def largest_divisor(number: int, limit: float) -> int:
 
 
 class VaspDosWorkChain(DosWorkChain):
-    """Compute a structure's d-projected DOS with VASP: an optional relaxation, then a static run."""
+    """Compute a structure's projected DOS with VASP: an optional relaxation, then a static run."""
 
     input_set = VaspInputs
     log_name = "vasp_output"

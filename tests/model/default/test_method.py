@@ -206,3 +206,19 @@ def test_a_model_file_is_small_and_predicts_the_same(cu_pt, tmp_path):
     for system in "Pd", datasets.load("CuPt_L10").system:
         first, second = (model.predict(system) for model in (loaded, cu_pt))
         np.testing.assert_allclose([first.values, first.std], [second.values, second.std], atol=1e-6)
+
+
+def test_runs_on_their_usual_lattices_leave_the_usual_rule_in_force():
+    def lattice(model, formula):
+        return model.target(formula).system.lattice
+
+    copper, iron = datasets.load("Cu"), datasets.load("Fe_bcc")
+    model = dospl.fit([copper, iron])
+    assert [lattice(model, formula) for formula in ("Cu0.4Fe0.6", "Cu0.1Fe0.9")] == ["fcc", "bcc"]
+    against = dospl.fit([copper, iron, datasets.load("Cu8Fe8_bcc")])
+    assert lattice(against, "Cu0.4Fe0.6") == "bcc"
+
+
+def test_the_pretrained_model_notes_a_measured_lattice_constant():
+    notes = [" ".join(dospl.pretrained().predict(bulk("Pt", a=a)).notes) for a in (3.92, 3.97)]
+    assert ["--rescale" in text for text in notes] == [True, False]

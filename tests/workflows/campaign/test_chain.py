@@ -82,6 +82,13 @@ def test_the_default_campaign_makes_three_small_runs_and_grows(commands, vasp_co
     assert find_node("AgPd", "model").base.attributes.get("settings")["prior"] == "pretrained"
 
 
+def test_a_default_binary_outlives_the_failure_of_one_run(commands, make_vasp_code):
+    code = make_vasp_code("crash", only="AgPd3")
+    facts = commands.json(f"launch Ag Pd --no-relax --folds 2 --code {code.label}")
+    assert (facts["state"], facts["counts"]) == ("finished", {"finished": 2, "failed": 1})
+    assert trained_on("AgPd") == ["Ag1Pd1_fcc", "Ag_fcc"]
+
+
 def test_the_magnetic_order_lower_in_energy_is_kept(commands, vasp_code):
     launch = f"launch --add Cr --no-relax --no-train --code {vasp_code.label}"
     assert {run["name"]: run["kept"] for run in commands.json(launch)["runs"]} == {

@@ -181,6 +181,9 @@ SRUN = "srun: error: node12: tasks 0-47: Exited with exit code 1\nsrun: Terminat
         ),
         ("DAV: 1\nsrun: error: node12: task 3: Out Of Memory\n", "srun: error: node12: task 3: Out Of Memory"),
         ("DAV: 1\n", ""),
+        (" Error EDDDAV: ZHEGV failed\n\n=====\n=   KILLED BY SIGNAL: 9 (Killed)\n", "Error EDDDAV: ZHEGV failed"),
+        (" ZBRENT: fatal error\n\nslurmstepd: error: STEP 7.0 CANCELLED\n" + SRUN, "ZBRENT: fatal error"),
+        ("forrtl: severe (174): SIGSEGV\n" + "vasp 0000 Unknown\n" * 300 + SRUN, "forrtl: severe (174): SIGSEGV"),
         (
             " LAPACK: Routine ZPOTRF failed!\nMPI_ABORT was invoked\nwith errorcode 1.\n",
             "LAPACK: Routine ZPOTRF failed!",
