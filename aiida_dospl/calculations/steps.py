@@ -47,8 +47,13 @@ def make_dos(raw: orm.ArrayData, system: SystemNode, settings: orm.Dict) -> orm.
 
 def checked_runs(spectra: Iterable[orm.Node], settings: Any, prior: Any = None) -> CheckedRuns:
     """Refuse what :func:`digitize` would, without binning anything. ``prior`` is a model's node."""
+    return _checked_runs(list(spectra), Settings.of(dict(settings)).as_dict(), prior)
+
+
+@once
+def _checked_runs(spectra: list[orm.Node], settings: dict[str, Any], prior: Any) -> CheckedRuns:
     samples = [opened(node, *SPECTRA) for node in spectra]
-    return check_runs(samples, Settings.of(dict(settings)), prior and opened(prior, "model").as_prior())
+    return check_runs(samples, Settings.of(settings), prior and opened(prior, "model").as_prior())
 
 
 @step
@@ -145,8 +150,8 @@ def predict(
     model: orm.ArrayData, system: SystemNode, options: orm.Dict = _PREDICT, **tables: orm.ArrayData
 ) -> orm.ArrayData:
     """The curve of one structure or formula. The tables that a formula needs are made and linked unasked."""
-    if strangers := _use_tables(model, tables):
-        raise InputError(f"The input {min(strangers)} is no table: leave it out, or correct its name.")
+    if wrong := _use_tables(model, tables):
+        raise InputError(f"The input {min(wrong)} is no table: leave it out, or correct its name.")
     target = target_of(model, system, options)
     _LOG.info("Predicting %s", target.system)
     return to_node(opened(model, "model").answer(target))
@@ -216,8 +221,8 @@ def search_of(model: Any, options: Any, reference: Any = None, candidates: Any =
         check_stacked(candidates, structures)
         systems: Any = targets_from_node(candidates)
         names = candidates.base.attributes.get("names", [])
-    elif strangers := [link for link, node in structures.items() if not isinstance(node, orm.StructureData)]:
-        raise InputError(f"The input {strangers[0]} is no StructureData: give one, or correct the input's name.")
+    elif wrong := [link for link, node in structures.items() if not isinstance(node, orm.StructureData)]:
+        raise InputError(f"The input {wrong[0]} is no StructureData: give one, or correct the input's name.")
     else:
         systems = [structures[link] for link in sorted(structures)] or None
         names = [structure_name(structure) for structure in systems or ()]

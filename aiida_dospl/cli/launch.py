@@ -51,10 +51,10 @@ def structures_command(output: Path | None, full_cells: bool, overwrite: bool, a
     from aiida_dospl.structures.build import write_poscars
 
     cells = {"elements": split_elements(choices["elements"]), "primitive": not full_cells, **_pop_design(choices)}
-    structures, plan = _sketch(cells, choices["add"], given({"method": choices["method"]}), Effort())
+    structures, plan = _outline(cells, choices["add"], given({"method": choices["method"]}), Effort())
     paths = write_poscars(structures, output, overwrite) if output else structures
     rows = [{"file": str(path)} | row for path, row in zip(paths, plan["runs"], strict=True)]
-    emit(rows, _sketch_table(rows, "file"), as_json)
+    emit(rows, _outline_table(rows, "file"), as_json)
     click.echo(_forecast(plan), err=as_json)
 
 
@@ -62,7 +62,7 @@ def _pop_design(choices: dict[str, Any]) -> dict[str, Any]:
     return pop_design(choices) | given({"scheme": choices.pop("scheme")})
 
 
-def _sketch(cells: Any, add: Any, training: Any, effort: Any, covered: Any = (), widths: bool = False) -> tuple:
+def _outline(cells: Any, add: Any, training: Any, effort: Any, covered: Any = (), widths: bool = False) -> tuple:
     """A new campaign's structures by name, and as much of its plan as needs no code; with the runs for ``widths``."""
     from ase.build import sort
 
@@ -94,7 +94,7 @@ def _sketch(cells: Any, add: Any, training: Any, effort: Any, covered: Any = (),
     return structures, plan | {"expected_error": picking.expected_error(design, [*covered, *systems], settings)}
 
 
-def _sketch_table(rows: list[dict[str, Any]], first: str) -> list[str]:
+def _outline_table(rows: list[dict[str, Any]], first: str) -> list[str]:
     cells = [[row[first], row["formula"], row["atoms"], row["runs"], f"{row['core_hours']:g}"] for row in rows]
     return table(cells, [first, "formula", "atoms", "runs", "core-hours"])
 
@@ -107,7 +107,7 @@ def _forecast(plan: dict[str, Any]) -> str:
     """What a plan costs and gives, in one line."""
     runs, error = plan["new_runs"], plan["expected_error"]
     gives = f", for an error (1 - sigma) on random alloys of {error / 2:.2f} to {2 * error:.2f}" if error else ""
-    return f"{runs} run{'s' * (runs != 1)} of roughly {plan['core_hours']:g} core-hours in all{gives}."
+    return f"{runs} {'run' if runs == 1 else 'runs'} of roughly {plan['core_hours']:g} core-hours in all{gives}."
 
 
 def _nested(ctx: click.Context, param: click.Parameter, texts: Iterable[str]) -> dict[str, Any]:
@@ -190,7 +190,7 @@ def launch_command(dry_run: bool, wait: bool, foreground: bool, as_json: bool, *
     if dry_run and choices["code"] is None and choices["extend"] is None:
         plan = _plan_without_code(choices)
         ending = "This was a dry run without --code, so it checked no potentials, scheduler options or budget."
-        return emit(plan, [*_sketch_table(plan["runs"], "name"), _forecast(plan), ending], as_json)
+        return emit(plan, [*_outline_table(plan["runs"], "name"), _forecast(plan), ending], as_json)
     builder = _builder(choices)
     planned = CampaignPlan(builder).check()
     plan = _describe_plan(builder, planned, with_inputs=dry_run)
@@ -227,7 +227,7 @@ def _plan_without_code(choices: dict[str, Any]) -> dict[str, Any]:
     covered = [from_node(node).material for node in group_spectra(find_group(start))] if start else []
     training = given({name: choices.get(name) for name in Settings.model_fields})
     cells = {"elements": split_elements(choices["elements"]), **_pop_design(choices)}
-    return _sketch(cells, choices["add"], training, effort, covered, widths=effort.relax)[1]
+    return _outline(cells, choices["add"], training, effort, covered, widths=effort.relax)[1]
 
 
 def _builder(choices: dict[str, Any]) -> Any:

@@ -1,4 +1,6 @@
-"""Every constant that affects the default model's predictions. A model stores those that it was fitted with.
+"""The default model's adjustable constants. A model stores those that it was fitted with.
+
+The definitions of a bond and of a surface atom, in ``structures``, count as equations: see :data:`METHOD_VERSION`.
 
 "Cross-validated" means chosen by the error on chemical systems of the library that the fit had not seen.
 """

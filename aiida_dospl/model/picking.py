@@ -128,7 +128,7 @@ class _Uncertainty:
 
     @property
     def variance(self) -> float:
-        """That which runs could remove, summed over the alloys."""
+        """The variance that runs could remove, summed over the alloys."""
         return float(self.covariance.diagonal()[self.targets].sum() - self._private)
 
 
@@ -218,13 +218,13 @@ def design_for(choices: Mapping[str, Any], settings: Settings, effort: Effort, s
     if effort.slab_kpoints if design.millers else effort.kpoints:  # A fixed mesh suits cells of one size only.
         design = replace(design, primitive=False)
     lacking = sorted(set(design.elements) - set(pretrained().elements))
-    hindrances = {
+    reasons = {
         "--steps spreads the compositions evenly": "steps" in choices,
         "a fixed k-point mesh or --full-cells needs cells of one size": not design.primitive,
         f"the pretrained model lacks {', '.join(lacking)}": bool(lacking),
         "this model cannot start from the pretrained one": not has_prior(design.elements, settings),
     }
-    why_not = next(filter(hindrances.get, hindrances), None)
+    why_not = next(filter(reasons.get, reasons), None)
     if why_not and choices.get("scheme") == "cheapest":
         raise InputError(f"The cheapest design does not apply, as {why_not}: leave out --design.")
     is_sized = choices.keys() & {"atoms", "sites"}

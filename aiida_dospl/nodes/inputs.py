@@ -87,8 +87,8 @@ def stacked_structures(stack: orm.Data, linked: Iterable[str]) -> dict[str, orm.
 def check_stacked(node: orm.ArrayData, structures: Mapping[str, Any]) -> None:
     """Refuse inputs beside a stack that are not the structures which it holds."""
     uuids = node.base.attributes.get("structures", {})
-    if strangers := [link for link, structure in structures.items() if uuids.get(link) != structure.uuid]:
-        raise InputError(f"The input {strangers[0]} is not in the stack, {name_of(node)}: give it to `targets_node`.")
+    if unknown := [link for link, structure in structures.items() if uuids.get(link) != structure.uuid]:
+        raise InputError(f"The input {unknown[0]} is not in the stack, {name_of(node)}: give it to `targets_node`.")
 
 
 def targets_from_node(node: orm.ArrayData) -> np.ndarray | list[System]:

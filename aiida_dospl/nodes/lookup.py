@@ -226,9 +226,9 @@ def remember(node: orm.Node, key: str) -> None:
     node.base.extras.set(REQUEST, key)
 
 
-def earlier_results(key: str, node_type: type[orm.Node] = orm.ArrayData, **filters: Any) -> list[Any]:
+def earlier_results(key: str, **filters: Any) -> list[Any]:
     """The nodes that :func:`remember` marked with this key, oldest first. ``filters`` are on columns, as ``label``."""
-    return oldest_first(node_type.collection.find({f"extras.{REQUEST}": key, **filters}))
+    return oldest_first(orm.ArrayData.collection.find({f"extras.{REQUEST}": key, **filters}))
 
 
 @contextmanager

@@ -1,4 +1,7 @@
-"""A trace as a diagram: columns of boxes for the files, spectra, model and results. All lengths are in points."""
+"""A trace as a diagram: columns of boxes for the files, spectra, model and results. All lengths are in points.
+
+Graphviz could lay them out, but needs the program ``dot``, which pip does not install.
+"""
 
 import textwrap
 from collections.abc import Mapping, Sequence

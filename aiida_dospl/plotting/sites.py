@@ -69,7 +69,7 @@ def _views(cell: Cell) -> list[tuple[str, np.ndarray, np.ndarray]]:
     copies = np.where(cell.vacuum, 1, np.ceil(_LEAST_WIDTH * bond / np.linalg.norm(cell.lattice, axis=1))).astype(int)
     places = (np.array(list(np.ndindex(*copies)))[:, None] @ cell.lattice + places).reshape(-1, 3)
     atoms, places = np.arange(len(places)) % len(cell), places - places.mean(axis=0)
-    cells = f", {_TIMES.join(map(str, copies[~cell.vacuum]))} cells" * int(copies.max() > 1)
+    cells = f", {_TIMES.join(map(str, copies[~cell.vacuum]))} cells" if copies.max() > 1 else ""
     if cell.shape == "slab":
         normal = np.linalg.inv(cell.lattice)[:, cell.vacuum.argmax()]
         above = places @ _frame(normal, cell.lattice[cell.vacuum.argmin()]).T

@@ -104,14 +104,13 @@ def title(ax: Axes, text: str) -> None:
     ax.set_title(text, loc="left", fontsize="medium")
 
 
-def legend(ax: Axes, entries: Sequence[tuple[Any, str]] = (), columns: int = 2, title: str | None = None) -> None:
-    """List each label once, and further ``entries``, below the axes. The panels of a figure of ours share a legend."""
+def legend(ax: Axes, columns: int = 2, title: str | None = None) -> None:
+    """List each label once, below the axes. The panels of a figure of ours share a legend."""
     figure, look = ax.figure, Look(frameon=False, fontsize="small", handlelength=2.6)
     look |= {"title": title, "title_fontsize": "small"}
     shared = isinstance(figure, Plot) and len(figure.axes) > 1
-    for panel in figure.axes if shared else [ax]:
-        entries = [*entries, *zip(*panel.get_legend_handles_labels(), strict=True)]
-    handles = {label: handle for handle, label in entries}
+    entries = [zip(*panel.get_legend_handles_labels(), strict=True) for panel in (figure.axes if shared else [ax])]
+    handles = {label: handle for pairs in entries for handle, label in pairs}
     if handles and shared:
         figure.legends.clear()
         figure.legend(handles.values(), handles, loc="outside lower center", ncols=4, **look)

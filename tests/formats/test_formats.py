@@ -68,4 +68,11 @@ def test_an_old_model_is_fitted_again_once_as_a_step(commands):
 def test_a_model_with_a_prior_and_its_prediction_in_format_2():
     model, stored = (dospl.load(Path(__file__).parent / "2" / f"{name}.npz") for name in ("model", "prediction"))
     assert model.settings.prior == "pretrained" and len(stored.site_table()) == len(stored.system)
-    assert dospl.similarity(model.predict(stored.system), stored) > 0.97
+    assert dospl.similarity(model.predict(stored.system), stored) > 0.9999
+
+
+@pytest.mark.parametrize("name", ["slab", "formula"])
+def test_a_stored_model_predicts_as_it_did(name):
+    """If this fails, an equation or a definition has changed: raise METHOD_VERSION, so that models are fitted again."""
+    model, stored = (dospl.load(Path(__file__).parent / "2" / f"{each}.npz") for each in ("model", name))
+    assert dospl.similarity(model.predict(stored.system), stored) > 0.999

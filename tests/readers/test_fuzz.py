@@ -2,6 +2,7 @@
 
 import io
 import re
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -88,3 +89,15 @@ def test_damage(tmp_path_factory, name, edits):
     else:
         assert np.isfinite(dos.values).all()
         dos.save(folder / "whole.npz")
+
+
+@pytest.mark.parametrize("name", ["vasprun.xml", "vaspout.h5", "DOSCAR", "x.pdos_atm#1(Cu1)_wfc#2(d)", "nscf.out"])
+@settings(max_examples=25)
+@given(place=st.floats(0, 1))
+def test_a_file_that_is_cut_short_gives_the_same_curves_or_none(tmp_path_factory, name, place):
+    files = CASES[name] | {name: damaged(CASES[name][name], [("cut", place, b"")])}
+    whole = read(write(tmp_path_factory.mktemp("whole"), CASES[name]))
+    with suppress(InputError):
+        dos = read(write(tmp_path_factory.mktemp("cut"), files))
+        np.testing.assert_array_equal(dos.energies, whole.energies)
+        np.testing.assert_array_equal(dos.values, whole.values)

@@ -221,9 +221,8 @@ class AlloyTable:
             curves.append(self.rows[key].curves[region, atoms, channels].sum(axis=0, dtype=float))
             variances.append(self.rows[key].variances[region, atoms])
         mixing = mixing_matrix(indices, weights, len(corners))
-        return (mixing @ np.reshape(curves, (len(curves), -1))).reshape(-1, *curves[0].shape), mixing @ np.array(
-            variances
-        )
+        mixed = mixing @ np.reshape(curves, (len(curves), -1))
+        return mixed.reshape(-1, *curves[0].shape), mixing @ np.array(variances)
 
     def to_record(self, needed: dict[str, System]) -> Record:
         """The part that is ``needed``, with the rows' first two axes end to end."""

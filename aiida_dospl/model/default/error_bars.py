@@ -28,11 +28,15 @@ _MOST_MODES, _CHUNK = 12, 500
 
 
 class Variances(NamedTuple):
-    """The causes of error of m curves, each (m,). In the module's equations, the first three are v, u and w."""
+    """The causes of error of m curves, each (m,). In the module's equations, the first three are v, u and w.
+
+    ``blur`` and ``level`` are the band model's variances in eV^2 of the peaks' energies and of the band centre.
+    ``solver`` and ``solver_level`` are what an approximate solver adds to the relative error and to the centre.
+    """
 
     regression: np.ndarray
     unexplained: np.ndarray
-    foreign: np.ndarray
+    other_elements: np.ndarray
     blur: np.ndarray
     level: np.ndarray
     solver: np.ndarray
@@ -67,7 +71,7 @@ class Difficulty:
 
     @classmethod
     def first(cls, hyper: Hyperparameters) -> "Difficulty":
-        """Where no library has taught it."""
+        """The starting values, for a model that has no library to learn them from."""
         return cls(hyper.first_difficulty, hyper.first_difficulty, hyper.first_shared_error, {})
 
     def of(self, geometry: Geometry, splitting: np.ndarray, hyper: Hyperparameters) -> np.ndarray:
@@ -122,8 +126,8 @@ class ErrorBars:
         if variances.blur.any():
             slopes = steepness(curves, self.edges[1] - self.edges[0])
             squares += variances.blur * slopes**2 * self._band_share(variances, channel, self.factors[0])
-            squares += variances.foreign * (self.hyper.code_error[0] * self.prior_misfit) ** 2
-            squares += variances.solver + self._faintness(curves)
+            squares += variances.other_elements * (self.hyper.code_error[0] * self.prior_misfit) ** 2
+            squares += variances.solver + self._empty_channel_variance(curves)
         return np.sqrt(squares)
 
     def of_band_centre(self, band: Descriptors, variances: Variances, channel: str) -> np.ndarray:
@@ -133,8 +137,10 @@ class ErrorBars:
         squares = self.factors[1] ** 2 * relative * (moved**2 + self.hyper.unseen_shift**2)
         if variances.blur.any():
             squares += variances.level * self._band_share(variances, channel, self.factors[1])
-            squares += variances.foreign * (self.hyper.code_error[1] * self.prior_misfit) ** 2
-            squares += variances.solver_level + self._faintness(band.values)  # Mere noise is some 1 eV off.
+            squares += variances.other_elements * (self.hyper.code_error[1] * self.prior_misfit) ** 2
+            squares += variances.solver_level + self._empty_channel_variance(
+                band.values
+            )  # Noise is 1 eV off.
         return np.sqrt(squares)
 
     def _regression(self, variances: Variances, channel: str) -> np.ndarray:
@@ -144,9 +150,9 @@ class ErrorBars:
         """Of the band model's variance. All of it is left in a channel that the runs lack."""
         if channel not in self.scales:
             return 1.0
-        return factor**2 * self.hyper.refit_share * variances.unexplained + variances.foreign
+        return factor**2 * self.hyper.refit_share * variances.unexplained + variances.other_elements
 
-    def _faintness(self, curves: np.ndarray) -> np.ndarray:
+    def _empty_channel_variance(self, curves: np.ndarray) -> np.ndarray:
         """The relative variance of a channel that holds nearly nothing, such as the d states of aluminium."""
         return np.minimum(self.hyper.least_dos**2 * curves[0].size / norms(curves) ** 2, 1)
 

@@ -19,6 +19,8 @@ from aiida_dospl.structures.cell import Cell
 from aiida_dospl.structures.composition import periodic_table
 
 _Named = dict[str, np.ndarray]
+_NEIGHBOURS_SHARE = 0.75  # of the volume that a site's surroundings would take unstrained; the rest is its own
+_LEAST_SPREAD = 0.01  # of the bond length; it rounds off the kink that a spread has at zero
 _PRODUCTS = [
     *[(name, name) for name in ("compression", "local_compression", "undercoordination")],
     *[(f"{trait}_contrast",) * 2 for trait in ("valence", "electronegativity")],
@@ -117,12 +119,13 @@ def site_features(cell: Cell, crystal: Crystal, metals: Mapping[str, Metal], hyp
     radii = np.array([metals[e].radius for e in symbols])
     logs = np.log(crystal.stretches + (crystal.stretches == 0))
     spread = np.bincount(crystal.first, crystal.shells[0] * logs**2) / (bonds + 1e-9)
+    local_volume = (_NEIGHBOURS_SHARE * near + (1 - _NEIGHBOURS_SHARE) * element) @ radii**3
     geometry = {
         "compression": np.log(element @ radii / crystal.radii),
-        "local_compression": np.log(np.cbrt((3 * near + element) / 4 @ radii**3) / crystal.radii),
+        "local_compression": np.log(np.cbrt(local_volume) / crystal.radii),
         "undercoordination": cell.undercoordination,
         "second_undercoordination": (bonds - cell.generalised_coordination) / FULL_WEIGHT,
-        "bond_spread": np.hypot(spread**0.5, 0.01) - 0.01,  # which tells bcc from fcc
+        "bond_spread": np.hypot(spread**0.5, _LEAST_SPREAD) - _LEAST_SPREAD,  # which tells bcc from fcc
     }
     units = hyper.surrounding_units
     surroundings = {name: values / units[name] for name, values in geometry.items()}

@@ -25,7 +25,7 @@ def worth_checking(found: Screen, misses: np.ndarray, trained: Sequence[System])
     ``misses`` (n,) is each row's distance from the goal. Compositions are kept apart, so that each run tells something
     new. An ordered training cell does not stand for the random alloy of its composition.
     """
-    hopes = misses if found.errors is None else misses - np.nan_to_num(found.errors)
+    best_cases = misses if found.errors is None else misses - np.nan_to_num(found.errors)
     free = np.isfinite(misses)
     cells = np.array([system.cell.fingerprint if system.cell else "" for system in found.systems])[found.system_index]
 
@@ -41,7 +41,7 @@ def worth_checking(found: Screen, misses: np.ndarray, trained: Sequence[System])
         rule_out(system, 0 if system.is_ordered else _COMPUTED)
     chosen: list[int] = []
     while len(chosen) < found.options.checks and free.any():
-        chosen.append(int(np.where(free, hopes if chosen else misses, np.inf).argmin()))
+        chosen.append(int(np.where(free, best_cases if chosen else misses, np.inf).argmin()))
         rule_out(found.system(chosen[-1]), _APART)
     return np.array(chosen, dtype=int)
 

@@ -81,7 +81,6 @@ def qe_settings(
     kpoints: Sequence[int] | None = None,
     functional: str | None = None,
     version: str | None = None,
-    projwfc: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """The `settings` of a `Dos` for a Quantum ESPRESSO run. What cannot be known is left out.
 
@@ -91,7 +90,6 @@ def qe_settings(
         kpoints: the mesh.
         functional: as pw.x names it; by default `input_dft`.
         version: the version of pw.x.
-        projwfc: the namelist of projwfc.x, whose own broadening replaces that of pw.x.
     """
     system = {key.lower(): value for namelist in parameters.values() for key, value in namelist.items()}
     name = " ".join((functional or system.get("input_dft", "")).split("(")[0].upper().split())
@@ -107,7 +105,7 @@ def qe_settings(
         "hubbard_u": None if hubbard is None else {species_element(k): round(u, 4) for k, u in hubbard.items() if u},
         "spin": "noncollinear" if system.get("noncolin") else polarised,
     }
-    settings |= projwfc_smearing(projwfc or {}) or _smearing(system)
+    settings |= _smearing(system)
     return {key: value for key, value in settings.items() if value is not None}
 
 

@@ -74,8 +74,10 @@ def standardized(structure: orm.StructureData, kinds: Collection[str] = ()) -> o
     VASP makes a species of every run of equal kinds, and corrects a dipole only along a lattice vector.
     """
     cell, given = Cell.of(structure), structure.get_site_kindnames()
-    sites = zip(given, cell.symbols, cell.antiparallel, strict=True)
-    names = [name if name in kinds and name != symbol else symbol + "2" * bool(down) for name, symbol, down in sites]
+    names = []
+    for name, symbol, is_down in zip(given, cell.symbols, cell.antiparallel, strict=True):
+        usual = f"{symbol}2" if is_down else symbol
+        names.append(name if name in kinds and name != symbol else usual)
     atoms = structure.get_ase()
     atoms.pbc = True
     with suppress(InputError, np.linalg.LinAlgError):  # An open direction keeps its own vacuum if it has enough.

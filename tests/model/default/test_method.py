@@ -222,3 +222,12 @@ def test_runs_on_their_usual_lattices_leave_the_usual_rule_in_force():
 def test_the_pretrained_model_notes_a_measured_lattice_constant():
     notes = [" ".join(dospl.pretrained().predict(bulk("Pt", a=a)).notes) for a in (3.92, 3.97)]
     assert ["--rescale" in text for text in notes] == [True, False]
+
+
+@pytest.mark.parametrize("names", [("Cu", "Ni"), ("Cu12Ni4", "Cu4Ni12")])
+def test_the_error_bars_from_two_runs_hold_on_unseen_alloys(names):
+    model, truth = dospl.fit(map(datasets.load, names)), datasets.load("Cu6Ni10")
+    new = model.predict(truth.system)
+    assert coverage(new, truth) > 0.88
+    assert 1 / 3 < (1 - dospl.similarity(new, truth)) / new.prediction["expected_error"] < 2
+    assert abs(new.band_centre - truth.band_centre) < 1.96 * new.band_centre_std < 0.15
