@@ -153,10 +153,13 @@ def _screen(node: orm.Node, facts: Facts) -> list[str]:
     size += [f"{e} at {end} {x:g}" for end in ("least", "most") for e, x in options[f"at_{end}"].items()]
     goal = f"{facts['goal']}; {Selection.of(options['element'], options['sites'])}"
     units = {facts["by"]: facts["unit"]} | ({"band_centre": "eV"} if is_dos else {})
-    headers = ["rank", "candidate", *(f"{name.replace('_', ' ')}/{unit}".rstrip("/") for name, unit in units.items())]
+    kinds = ["lattice"] if len({system["lattice"] for system in facts["systems"]}) > 1 else []
+    headers = ["rank", "candidate", *kinds]
+    headers += [f"{name.replace('_', ' ')}/{unit}".rstrip("/") for name, unit in units.items()]
 
     def ranking(rows: list[Facts]) -> list[str]:
-        return table(([row["rank"], _name(row), *(_figure(row, name) for name in units)] for row in rows), headers)
+        cells = ([row["rank"], _name(row), *map(row.get, kinds), *(_figure(row, x) for x in units)] for row in rows)
+        return table(cells, headers)
 
     lines = fields(("ranked by", goal), ("candidates", ", ".join(filter(None, size))), *_notes(facts["notes"]))
     lines += ["", *ranking(facts["best"])]

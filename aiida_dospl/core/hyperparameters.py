@@ -278,8 +278,13 @@ class Hyperparameters:
     slab_layers: int = 6
     """The thickness in close-packed planes, unless the training slabs have another."""
     lattice_rule: dict[str, float] = _table(hcp=0.75, valence=7.5, transition_metals=0.3, ferritic=0.75)
-    """An alloy is hcp from this share of hcp metals. It is bcc up to this many valence electrons per atom, if it has
-    over this share of transition metals; or with over the last share of bcc metals and cobalt, as in Fe-Ni."""
+    """An alloy is hcp from this share of hcp metals. It is bcc below this many valence electrons per atom, if it has
+    over this share of transition metals; or with over the last share of bcc metals, as in Fe-Ni.
+    Cobalt counts among those beside iron."""
+    least_bcc_valence: float = 4.2
+    """Electrons per atom from which alloys of titanium and its like are bcc, as beta alloys; below, they are not."""
+    austenite: dict[str, float] = _table(chromium=0.15, nickel=0.07)
+    """A steel with these shares of Cr, and of Ni plus half its Mn, is fcc, as in Schaeffler's diagram."""
     regressed_share: float = 0.5
     """Between runs of random alloys, the regression of their spectra has this share in a formula. It errs about as
     much as the table does, and for other reasons."""

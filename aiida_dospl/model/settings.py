@@ -98,7 +98,7 @@ class PredictOptions(Choices):
     miller: Annotated[Miller, BeforeValidator(parse_miller)] | None = None
     """The surface; recognised from a slab."""
     lattice: Annotated[Literal["fcc", "bcc", "hcp"], Lower] | None = None
-    """A formula's lattice; by default that of the nearest training system, or else its most likely one."""
+    """A formula's lattice; by default its usual one, or that of the nearest run where the runs have others."""
     channel: Annotated[str, AfterValidator(parse_channel)] | None = None
     """``s``, ``p``, ``d``, ``total``, ``t2g``, ``eg`` or a d orbital such as ``dz2``; that of the runs by default."""
     extrapolate: bool = False

@@ -10,10 +10,14 @@ from aiida_dospl.core.curves import slices
 from aiida_dospl.errors import InputError
 from aiida_dospl.model.settings import PredictOptions
 from aiida_dospl.model.volume import Volume
+from aiida_dospl.structures.bonds import find_pairs
 from aiida_dospl.structures.composition import NON_METALS, format_formula
 from aiida_dospl.structures.system import System, grouped
 
 EXTRAPOLATED = "Extrapolated beyond the training set."
+_AROUND = 4.0  # A, which reaches from an atom in any hollow to the second layer of the metal
+_ENCLOSED = 0.15  # An atom is inside the metal if the unit vectors to the metal atoms around it average to less.
+_COMPOUND = 0.1  # non-metals inside for each metal atom; fewer are a solute below the surface
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,7 +99,7 @@ def read_targets(systems: Any, elements: list[str], others: list[str], options: 
         first = System(dict(zip(elements, fractions[0].tolist(), strict=True)))
         batches = [(System.of(first, options.miller, lattice=options.lattice), np.arange(len(fractions)))]
     else:
-        given = [_without_adsorbates(System.of(system)) for system in systems] if options.bare else systems
+        given = [_without_adsorbates(System.of(system), options) for system in systems] if options.bare else systems
         known = [System.of(system, options.miller, lattice=options.lattice) for system in given]
         elements = elements_of(known, elements, others)
         fractions = np.array([system.fractions_of(elements) for system in known])
@@ -112,7 +116,7 @@ def elements_of(systems: list[System], elements: list[str], known: list[str]) ->
     for system in systems:
         if not (unknown := [element for element in system.fractions if element not in known]):
             continue
-        if system.cell and system.shape != "bulk" and NON_METALS.issuperset(unknown) and len(system.fractions) > 1:
+        if NON_METALS.issuperset(unknown) and _has_adsorbates(system):
             raise InputError(
                 f"{system} holds {', '.join(unknown)}, and adsorbates are not modelled: predict the metal without "
                 "them (--bare, bare=True)."
@@ -124,15 +128,33 @@ def elements_of(systems: list[System], elements: list[str], known: list[str]) ->
     return sorted({*elements, *(element for system in systems for element in system.fractions)})
 
 
-def _without_adsorbates(system: System) -> System:
+def _has_adsorbates(system: System) -> bool:
+    """Whether this is a metal slab or particle with non-metals on it, and not a carbide, hydride or other compound."""
+    if not (cell := system.cell) or system.shape == "bulk" or NON_METALS.issuperset(cell.counts):
+        return False
+    is_metal, pairs = ~np.isin(cell.symbols, list(NON_METALS)), find_pairs(cell.lattice, cell.positions, _AROUND)
+    pairs = pairs.where(~is_metal[pairs.first] & is_metal[pairs.second])
+    sums = np.zeros((len(cell), 3))
+    np.add.at(sums, pairs.first, pairs.vectors / pairs.distances[:, None])
+    is_inside = np.linalg.norm(sums, axis=1) < _ENCLOSED * np.bincount(pairs.first, minlength=len(cell))
+    return bool(is_inside.sum() <= _COMPOUND * is_metal.sum())
+
+
+def _without_adsorbates(system: System, options: PredictOptions) -> System:
     """A slab or particle without its non-metals. The other atoms keep their places and their order."""
     cell = system.cell
     if not cell or NON_METALS.isdisjoint(cell.counts):
         return system
-    metal = np.flatnonzero([symbol not in NON_METALS for symbol in cell.symbols])
-    if not len(metal) or (bare := System.of(cell.take(metal, cell.lattice, cell.positions[metal]))).shape == "bulk":
+    if not _has_adsorbates(system):
         raise InputError(f"{system} is no metal surface with adsorbates: leave out --bare.")
-    return bare
+    metal = np.flatnonzero([symbol not in NON_METALS for symbol in cell.symbols])
+    first_gone = np.setdiff1d(range(len(cell)), metal)[0]
+    if not isinstance(options.sites, str) and max(options.sites, default=-1) >= first_gone:
+        raise InputError(
+            f"Atom {first_gone} of {system} is an adsorbate, so --bare renumbers those after it: move the adsorbates "
+            "to the end of the structure, or choose atoms by --element or from --site-table."
+        )
+    return System.of(cell.take(metal, cell.lattice, cell.positions[metal]))
 
 
 def _normalised(rows: Any, elements: list[str]) -> np.ndarray:

@@ -31,6 +31,8 @@ def site_kinds(cell: Cell) -> np.ndarray:
     and none through a corner, kink or adatom.
     """
     kinds, pairs = np.full(len(cell), "bulk", dtype="U7"), cell.surroundings
+    if cell.shape == "bulk":  # though a vacancy's neighbours lack bonds
+        return kinds
     pairs = pairs.where(cell.is_surface[pairs.first] & (pairs.stretches(cell.bonds.lengths) < _NEAR))
     atoms = np.flatnonzero(cell.is_surface)
     places = np.searchsorted(atoms, pairs.first), np.arange(len(pairs.first)) - pairs.first.searchsorted(pairs.first)

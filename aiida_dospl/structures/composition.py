@@ -22,6 +22,11 @@ MAX_FORMULA_LENGTH = 200
 NON_METALS = {"H", "He", "B", "C", "N", "O", "F", "Ne", "P", "S", "Cl", "Ar", "As", "Se", "Br", "Kr", "I", "Xe", "Rn"}
 _LETTERS = re.compile(r"(?!(?<=\d)[eE][-+]?\d)[A-Za-z]+")  # a run of letters, but not the e of 1e-3
 _STABLE = set(chemical_symbols[1:84])  # up to bismuth: nobody means polonium by PO4
+_NO_FORMULAS = {
+    "@": "is a core-shell particle, which a formula cannot describe: give its structure",
+    r"\(-?\d[-\d ]{2,}\)$|^\S*[a-zA-Z] [0-3]{3}$": "ends in a Miller index: give that apart (--miller, miller=)",
+    r"^[A-Z][a-z]?(-[\d.]+[A-Z][a-z]?)+$": "is in per cent by weight: give amounts of atoms, as in Ti86Al10V4",
+}
 _ROUNDING = 1e-9
 TOLERANCE = 1e-3
 """How far outside, in atomic fraction, still counts as inside: 0.333 is a third."""
@@ -62,6 +67,9 @@ def parse_formula(text: str) -> dict[str, float]:
         raise InputError(f"{text[:20]!r}... is over {MAX_FORMULA_LENGTH} characters: give a formula such as Cu3Ni.")
     cure = "write element symbols with their capitals, each followed by a positive amount, as in Cu0.375Ni0.625"
     plain = unicodedata.normalize("NFKC", text).strip()  # subscripts become digits
+    for pattern, cause in _NO_FORMULAS.items():
+        if re.search(pattern, plain):
+            raise InputError(f"{text!r} {cause}.")
     formula = _with_capitals(re.sub(r"(?<=\d),(?=\d)", ".", plain))
     try:
         amounts = dict(sorted(Composition(formula).get_el_amt_dict().items()))
@@ -108,6 +116,8 @@ def _with_capitals(formula: str) -> str:
     other = _LETTERS.sub(lambda word: spellings[word[0]][-1], formula)
     if is_valid and _count_non_metals(formula) <= _count_non_metals(best):
         return formula
+    if not is_valid and _count_non_metals(best) and formula.isalpha() and len(formula) > 4:
+        return formula  # a name such as brass, which only happens to spell BrAsS
     may_be_meant = is_valid and {"U", "I"}.isdisjoint(typed)  # CU is no uranium carbide, and NI no nitrogen iodide
     if best == other and not may_be_meant and not _count_non_metals(best):
         return best

@@ -53,6 +53,6 @@ def test_a_request_counts_options_by_value_and_other_nodes_by_identity():
     assert (
         key == request_key(first, {"spin": True, "cutoff": 400}) != request_key(second, {"spin": True, "cutoff": 400})
     )
-    remember(run := orm.WorkChainNode(label="relax").store(), key)
-    assert earlier_results(key, orm.WorkChainNode) == earlier_results(key, orm.ProcessNode, label="relax") == [run]
-    assert earlier_results(key) == earlier_results(key, orm.WorkChainNode, label="other") == []
+    remember(run := orm.ArrayData(label="dos").store(), key)
+    assert earlier_results(key) == earlier_results(key, label="dos") == [run]
+    assert earlier_results("another key") == earlier_results(key, label="other") == []

@@ -174,7 +174,7 @@ class DefaultMethod(Method):
         if targets.options.rescale:
             notes.append(f"Scaled its volume by {scale**3:.3f}, to that which its composition implies.")
         elif volume and abs(volume.stretch - 1) > Admission.STRAINED:
-            notes.append(f"Predicted as given, with {volume}; --rescale scales it to that.")
+            notes.append(f"Predicted as given, with {volume}. If its lengths are a guess, --rescale scales them all.")
         chosen, run = targets.options.selection.atoms(system), self.matching_run(system)
         computed = _curves_of_run(run, cell, _shell(channel), needs_sites=bool(self.band_model)) if run else None
         if run and computed is not None and channel not in ORBITALS:

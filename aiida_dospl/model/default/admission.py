@@ -118,7 +118,10 @@ class Admission:
         if targets.system.cell or targets.system.lattice:
             return [targets]
         lattices = usual_lattices(targets.elements, targets.fractions, targets.system, hyper)
-        why = "by that of its metals; --lattice sets another"
+        why = "the usual one at its composition; --lattice sets another"
+        as_bulk = usual_lattices(targets.elements, targets.fractions, replace(targets.system, miller=None), hyper)
+        if (as_bulk != lattices).any():
+            why = "as three Miller indices are taken to be cubic; for hcp give four, or --lattice hcp"
         return [targets.take(lattices == name).on_lattice(name, why) for name in np.unique(lattices).tolist()]
 
     def _check_structure(self, targets: Targets) -> Targets:

@@ -35,24 +35,33 @@ TABLED = "s", "p", "d", "total", *D_ORBITALS
 MAX_ROWS = 4000
 """The most compositions that one request may need in the table: all of seven elements, or about half an hour."""
 _PLANE_HEIGHT, _VACUUM = 1.48, 12.0  # between close-packed planes in Wigner-Seitz radii; A
+_LAST_BCC_GROUP = 6  # chromium's; rhenium and ruthenium, which follow, are hcp again
 _VOLUME = 12.0  # A^3 per atom, at which cells are built
 
 
 def usual_lattices(elements: Sequence[str], fractions: np.ndarray, like: System, hyper: Hyperparameters) -> np.ndarray:
     """(m,): the lattice that each composition most likely takes, in the shape of ``like``.
 
-    It is bcc by the valence electrons per atom (Guo et al., J. Appl. Phys. 109, 103505, 2011), and in steels. An alloy
-    of hcp metals is hcp, but for a surface other than (0001), since users mean cubic indices by (111) or (100).
+    It is bcc by the valence electrons per atom (Guo et al., J. Appl. Phys. 109, 103505, 2011), and in ferritic steels.
+    An alloy of hcp metals is hcp, but for a surface other than (0001), since users mean cubic indices by (111).
     """
     native, rule = np.array([own_lattice(element) for element in elements]), hyper.lattice_rule
     metals = [Metal.named(element, hyper) for element in elements]
+    valence = (fractions @ np.array([metal.valence for metal in metals])).round(9)
+    iron, cobalt, chromium, nickel, manganese = (
+        fractions @ (np.array(elements) == name) for name in ("Fe", "Co", "Cr", "Ni", "Mn")
+    )
     with_d_band = fractions @ np.array([metal.has_d_band for metal in metals]) > rule["transition_metals"]
-    is_early = with_d_band & (fractions @ np.array([metal.valence for metal in metals]) <= rule["valence"])
-    is_ferritic = fractions @ ((native == "bcc") | (np.array(elements) == "Co")) > rule["ferritic"]
-    is_bcc = is_early | (is_ferritic & (fractions @ (native == "bcc") >= 1 - rule["ferritic"]))
-    may_be_hcp = like.shape != "slab" or like.miller in (None, (0, 0, 1))
-    is_hcp = may_be_hcp & (fractions @ (native == "hcp") >= rule["hcp"] - 1e-9)
-    lattices = np.where(is_hcp, "hcp", np.where(is_bcc, "bcc", "fcc"))
+    is_early = with_d_band & (valence >= hyper.least_bcc_valence) & (valence < rule["valence"])
+    is_ferritic = fractions @ (native == "bcc") + cobalt * (iron >= 1 - rule["ferritic"]) > rule["ferritic"]
+    is_austenitic = (chromium >= hyper.austenite["chromium"]) & (nickel + manganese / 2 >= hyper.austenite["nickel"])
+    is_bcc = is_early | (is_ferritic & ~is_austenitic)
+    of_hcp = (fractions @ (native == "hcp")).round(9)
+    is_beta = is_early & (valence <= _LAST_BCC_GROUP)
+    is_hcp = np.where(valence < hyper.least_bcc_valence, of_hcp > 0.5, (of_hcp >= rule["hcp"]) & ~is_beta)
+    is_basal = like.miller is None or not any(like.miller[:2])
+    is_bcc |= is_hcp & with_d_band & (valence < rule["valence"])  # for its surfaces with cubic indices
+    lattices = np.where(is_hcp & is_basal, "hcp", np.where(is_bcc, "bcc", "fcc"))
     pure = native[fractions.argmax(axis=-1)]
     return np.where((fractions.max(axis=-1) > 1 - 1e-9) & np.isin(pure, ["bcc", "fcc"]), pure, lattices)
 

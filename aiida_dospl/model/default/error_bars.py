@@ -138,9 +138,7 @@ class ErrorBars:
         if variances.blur.any():
             squares += variances.level * self._band_share(variances, channel, self.factors[1])
             squares += variances.other_elements * (self.hyper.code_error[1] * self.prior_misfit) ** 2
-            squares += variances.solver_level + self._empty_channel_variance(
-                band.values
-            )  # Noise is 1 eV off.
+            squares += variances.solver_level + self._empty_channel_variance(band.values)  # Noise is 1 eV off.
         return np.sqrt(squares)
 
     def _regression(self, variances: Variances, channel: str) -> np.ndarray:

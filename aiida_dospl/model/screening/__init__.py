@@ -71,7 +71,7 @@ class Search:
         self.model, self.like = model, like
         self.by = options.by or ("band_centre" if like is None or options.target is not None else "sigma")
         _check_goal(model, self.by, options.target, like)
-        options = options.model_copy(update={"by": self.by, "millers": _distinct_surfaces(model, options.millers)})
+        options = options.model_copy(update={"by": self.by, "millers": _distinct_surfaces(model, options)})
         self.systems, self.names = _listed(systems, names, options)
         self.elements = _elements(model, self.systems, options)
         limits = Limits.of(self.elements, options.at_least, options.at_most)
@@ -285,9 +285,10 @@ def _grid_step(limits: Limits, options: ScreenOptions) -> float:
     return 1 / steps
 
 
-def _distinct_surfaces(model: Model, millers: Sequence[Miller]) -> tuple[Miller, ...]:
-    """One of each set of indices that are equivalent on all of the model's lattices, as they give one curve."""
-    lattices = {system.lattice for system in model.training.user_systems} or {"fcc"} if len(millers) > 1 else set()
+def _distinct_surfaces(model: Model, options: ScreenOptions) -> tuple[Miller, ...]:
+    """One of each set of indices that are equivalent on every lattice that may be meant, as they give one curve."""
+    of_runs = {system.lattice for system in model.training.user_systems}
+    millers, lattices = options.millers, {options.lattice} if options.lattice else of_runs or {"fcc", "hcp"}
     kept = {tuple(canonical_miller(miller, lattice) for lattice in lattices): miller for miller in sorted(millers)}
     return tuple(sorted(kept.values()))
 

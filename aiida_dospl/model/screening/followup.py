@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
     from aiida_dospl.structures.design import Design
 
+_WIDEST_BAR = 10  # times the median; a wider one says that the figure is undefined, as aluminium's d-band centre is
 _COMPUTED, _APART = 0.05, 0.1
 """A composition is as good as computed, or too like one that was chosen, if fewer of its atoms than this differ."""
 
@@ -25,7 +26,8 @@ def worth_checking(found: Screen, misses: np.ndarray, trained: Sequence[System])
     ``misses`` (n,) is each row's distance from the goal. Compositions are kept apart, so that each run tells something
     new. An ordered training cell does not stand for the random alloy of its composition.
     """
-    best_cases = misses if found.errors is None else misses - np.nan_to_num(found.errors)
+    errors = np.zeros(len(misses)) if found.errors is None else np.nan_to_num(found.errors)
+    best_cases = misses - errors * (errors <= _WIDEST_BAR * np.median(errors))
     free = np.isfinite(misses)
     cells = np.array([system.cell.fingerprint if system.cell else "" for system in found.systems])[found.system_index]
 

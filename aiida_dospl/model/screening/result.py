@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from aiida_dospl.core.curves import UNITS, slices
 from aiida_dospl.errors import InputError
@@ -15,7 +15,7 @@ from aiida_dospl.model.settings import Names, PredictOptions
 from aiida_dospl.output import Result
 from aiida_dospl.record import Record
 from aiida_dospl.structures.composition import element_symbol, format_formula, parse_fractions
-from aiida_dospl.structures.lattices import Miller, format_miller, parse_miller
+from aiida_dospl.structures.lattices import Miller, format_miller, miller_numbers, parse_miller
 from aiida_dospl.structures.system import System, systems_from_record, systems_to_record
 
 FIGURES = (*UNITS, "sigma")
@@ -40,15 +40,19 @@ def _target(value: Any) -> float | str:
         raise ValueError("give a number, or highest or lowest") from None
 
 
-def _surfaces(value: Any) -> list[Miller]:
-    """Miller indices from one or several, as a user gives them: ``"111,100"`` is two, and ``(1, 1, 1)`` is one."""
+def _each_index(value: Any) -> list[Any]:
+    """Each Miller index as it was typed, from one or several: ``"111,100"`` is two, and ``(1, 1, 1)`` is one."""
     indices: list[Any] = []
     given = value if isinstance(value, list | tuple) else [value]
-    one = len(given) == 3 and all(isinstance(part, int) and abs(part) < 10 for part in given)
+    one = len(given) in (3, 4) and all(isinstance(part, int) and abs(part) < 10 for part in given)
     for each in [given] if one else given:
         pieces = each.replace(",", " ").split() if isinstance(each, str) else []
         indices += pieces if pieces and all(sum(map(str.isdigit, piece)) > 2 for piece in pieces) else [each]
-    return sorted(set(map(parse_miller, indices)))
+    return indices
+
+
+def _surfaces(value: Any) -> list[Miller]:
+    return sorted(set(map(parse_miller, _each_index(value))))
 
 
 def _fractions(value: Any) -> Any:
@@ -81,6 +85,17 @@ class ScreenOptions(PredictOptions):
     """How many candidates to propose for DFT."""
     waive: Annotated[tuple[str, ...], Names] = ()
     """DFT settings in which the reference may differ from the training runs."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _hexagonal_surfaces(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Four Miller indices mean hcp, which then holds for all of the surfaces."""
+        sizes = {len(miller_numbers(index)) for index in _each_index(values.get("millers", ()))}
+        if values.get("lattice") or 4 not in sizes:
+            return values
+        if 3 in sizes:
+            raise InputError("Four Miller indices mean hcp, and three a cubic lattice: give one kind, or --lattice.")
+        return values | {"lattice": "hcp"}
 
     @property
     def surfaces(self) -> list[Miller | None]:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from ase import Atoms
-from ase.build import add_adsorbate, bulk, fcc100, fcc111
+from ase.build import add_adsorbate, bulk, fcc100, fcc111, surface
 from ase.cluster import Icosahedron
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -178,3 +178,64 @@ def test_adsorbates_are_refused_or_left_out():
 def test_refusals(system, options, cause):
     with pytest.raises(dospl.InputError, match=cause):
         dospl.pretrained().target(system, **options)
+
+
+@pytest.mark.parametrize(
+    ("lattice", "formulas"),
+    [
+        (
+            "fcc",
+            "Fe74Cr18Ni8 Fe68Cr18Ni12Mo2 Fe64Ni36 CoCrFeMnNi FeMn Mn3Ir TiAl Ni3Al Co70Cr30 Cu70Zn30 Al0.3CoCrFeNi",
+        ),
+        ("bcc", "Fe83Cr17 Fe90Ni10 FeCo NiAl FeAl NiTi Ti85Mo15 Ti76Nb24 HfNbTaTiZr MoNbTaW AlCoCrFeNi W75Re25"),
+        ("hcp", "Ti86Al10V4 Ti70Al30 TiZr Co85Cr15 OsRu ReRu Zr98Nb2 CdZn"),
+    ],
+)
+def test_known_alloys_get_their_known_lattices(lattice, formulas):
+    found = {formula: dospl.pretrained().target(formula).system.lattice for formula in formulas.split()}
+    assert found == dict.fromkeys(found, lattice)
+
+
+def test_three_miller_indices_of_an_hcp_metal_are_cubic_but_for_the_basal_plane():
+    basal, cubic = (dospl.pretrained().target("Co", miller) for miller in ("002", "111"))
+    assert (basal.system.lattice, cubic.system.lattice) == ("hcp", "fcc")
+    assert "for hcp give four" in cubic.notes[0]
+
+
+def test_a_screen_keeps_hexagonal_surfaces_apart():
+    found = dospl.screen(dospl.pretrained(), ["Ru"], millers="0001,10-10", target=-1.5)
+    alone = {name: predict("Ru", miller=name).band_centre for name in ("0001", "10-10")}
+    assert sorted(found.values) == pytest.approx(sorted(alone.values()))
+    with pytest.raises(dospl.InputError, match="give one kind"):
+        dospl.screen(dospl.pretrained(), ["Ru"], millers="0001,111", target=-1.5)
+
+
+@pytest.mark.parametrize(("formula", "a"), [("TiC", 4.33), ("NiO", 4.2), ("PdH", 4.09)])
+def test_a_compounds_slab_is_no_metal_with_adsorbates(formula, a):
+    slab = surface(bulk(formula, "rocksalt", a=a, cubic=True), (1, 0, 0), 2, vacuum=7, periodic=True)
+    for options, cause in ({}, "the model knows only"), ({"bare": True}, "no metal surface"):
+        with pytest.raises(dospl.InputError, match=cause):
+            dospl.pretrained().target(slab, **options)
+
+
+def test_a_full_layer_in_deep_hollows_is_adsorbed_and_renumbers_no_selected_atom():
+    slab = fcc100("Pd", (1, 1, 3), a=3.95, vacuum=7, periodic=True)
+    add_adsorbate(slab, "H", 0.2, "hollow")
+    assert dospl.pretrained().target(slab, bare=True, sites=[2]).system.amounts == {"Pd": 3}
+    with pytest.raises(dospl.InputError, match="renumbers"):
+        dospl.pretrained().target(slab[::-1], bare=True, sites=[1])
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("Pt@Au", "core-shell"),
+        ("Pt(111)", "Miller"),
+        ("Cu3Pt 211", "Miller"),
+        ("Cu-30Zn", "weight"),
+        ("brass", "symbols"),
+    ],
+)
+def test_names_that_are_no_formulas_are_refused(text, cause):
+    with pytest.raises(dospl.InputError, match=cause):
+        dospl.pretrained().target(text)
