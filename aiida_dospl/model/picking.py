@@ -35,6 +35,7 @@ _DRAWS, _PER_SIZE, _TARGETS = 400, 12, 48  # compositions: drawn and kept for ea
 _MOST_KNOWN = 150  # runs at hand that are allowed for; the cost grows with the cube
 _PRIOR_ERROR = {"bulk": 0.06, "slab": 0.12}
 """The relative error of a random alloy's d DOS that goes with the prior variance; scaled to the benchmark's pools."""
+_LEAST_SHARE = 1 / 16  # of the prior variance, however many runs there are: no design in the pools erred less
 _CORE_SECONDS, _CALIBRATED_AT = (0.13, 1e-3), 545.0
 """For each spin, fitted to the library's runs at this cutoff in eV: by A^3, and by A^3, atom and k-point."""
 _ANY_RUN = 0.05  # core-hours, that a run is charged beyond its work: a few seconds of a node to start and to collect
@@ -261,4 +262,5 @@ def expected_error(design: Design, systems: Sequence[System], settings: Settings
         return None
     lattice = design.lattice or (systems[0].lattice or "fcc" if design.millers else None)  # Added slabs may have any.
     uncertainty = _Uncertainty(replace(design, elements=elements, lattice=lattice), systems)
-    return _PRIOR_ERROR["slab" if design.millers else "bulk"] * math.sqrt(uncertainty.variance / uncertainty.prior)
+    share = max(uncertainty.variance / uncertainty.prior, _LEAST_SHARE)
+    return _PRIOR_ERROR["slab" if design.millers else "bulk"] * math.sqrt(share)

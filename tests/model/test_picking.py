@@ -96,6 +96,11 @@ def test_picks_never_repeat_and_each_lowers_the_expected_error():
     assert errors == sorted(set(errors), reverse=True)
 
 
+def test_the_expected_error_has_a_floor_however_many_formulas_are_known():
+    known = [System({"Cu": n, "Ni": 150 - n}, lattice="fcc") for n in range(1, 150)]
+    assert expected_error(Design(), known, dospl.Settings()) == pytest.approx(0.015)
+
+
 @pytest.mark.parametrize(("name", "seconds"), [("Pt", 43), ("CuNi_L10", 35), ("Cu8Ni8", 330), ("Pt_111", 43)])
 def test_the_cost_is_of_the_size_of_runs_that_it_was_not_fitted_to(name, seconds):
     mesh = datasets.runs()[name]["kpoints"]
