@@ -120,6 +120,7 @@ def _write_structures(model: Any, found: Any, folder: Path, atoms: int | None, o
     design = design_of(model)
     fields = (design or {"elements": found.varied}) | options.given({"atoms": atoms})
     paths = write_poscars(structures_to_check(found, Design(**fields)), folder, overwrite)
-    launch = f"launch --extend {model.pk} --add {shlex.quote(str(folder))}{'' if design else ' --code CODE'}"
+    extend = "" if model.label == lookup.PRETRAINED else f" --extend {model.pk}"  # Any new model starts from that one.
+    launch = f"launch{extend} --add {shlex.quote(str(folder))}{'' if design else ' --code CODE'}"
     advice = [f"To compute and learn from them: {launch}"] if "band_centre" in found.figures else []
     return paths, ["Wrote " + ", ".join(map(str, paths)), *advice]

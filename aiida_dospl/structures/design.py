@@ -141,7 +141,8 @@ class Design:
             least = least_repeats(dict.fromkeys(amounts, 1))
             for slab in self._surfaces(each):
                 if slab:
-                    parent = build.primitive_cell(each, 12.0)
+                    # A pure hcp metal has its own c/a, and so may need other planes for the same thickness.
+                    parent = build.primitive_cell(each, 12.0, min(amounts) if len(amounts) == 1 else None)
                     repeat = least if smallest else self.sites
                     atoms = repeat * len(build.cut_slab(parent, parent, each, **slab))
                 else:

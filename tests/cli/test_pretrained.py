@@ -118,3 +118,9 @@ def test_tables_of_sites(commands):
     }.items():
         assert named in commands.refusal(line), line
     assert not Path("x.csv").exists()
+
+
+def test_a_screen_of_hexagonal_surfaces_writes_hcp_slabs_for_a_new_campaign(commands):
+    text = commands.text("screen pretrained Ru --miller 0001,10-10 --target -1.5 --structures next")
+    assert sorted(path.stem[6:] for path in Path("next").iterdir()) == ["Ru_hcp_001", "Ru_hcp_100"]
+    assert "launch --add next --code CODE" in text

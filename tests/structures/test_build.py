@@ -187,3 +187,9 @@ def test_any_slab_is_a_piece_of_its_crystal(lattice, miller, sites):
 def test_refusals(make, message):
     with pytest.raises(InputError, match=message):
         make()
+
+
+@pytest.mark.parametrize("metal", ["Ru", "Ti", "Zn"])
+def test_an_hcp_slab_has_the_atoms_that_its_recipe_counts(metal):
+    for recipe in Design(millers=["0001", "10-10", "11-20", "10-11"], layers=6).recipes(metal):
+        assert len(recipe.build()) == recipe.counts[metal]
