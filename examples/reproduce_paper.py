@@ -177,7 +177,7 @@ def draw_times(times):
         cells, look = times[method]["cells"], style.line(index) | {"marker": style.MARKERS[index]}
         ax.plot(list(cells), list(cells.values()), label=f"ours, {style.METHODS[method]}", **look)
     ax.set(xscale="log", yscale="log", xlabel="atoms in the cell", ylabel="time on one core (s)")
-    style.legend(ax, list(zip(*ax.get_legend_handles_labels(), strict=True)))
+    style.legend(ax)
     return figure
 
 
@@ -189,7 +189,7 @@ def draw_binaries(rows):
         ax.plot([row["binary"] for row in rows], [100 * row[method] for row in rows], style.MARKERS[index], **look)
     ax.set(ylabel=f"mean similarity {style.SIGMA} (%)", ylim=(None, 100))
     ax.tick_params(axis="x", labelsize="small")
-    style.legend(ax, list(zip(*ax.get_legend_handles_labels(), strict=True)), 3)
+    style.legend(ax, columns=3)
     return figure
 
 

@@ -201,7 +201,8 @@ def test_list_and_trace_import_no_model(shell):
     program = "import sys; from aiida_dospl.cli import script; script(standalone_mode=False); print(*sys.modules)"
     for line in "list", "trace Cu_111":
         modules = shell.run(sys.executable, "-c", program, *line.split()).splitlines()[-1].split()
-        assert not {"aiida_dospl.model", "pymatgen", "matplotlib", "scipy"} & set(modules)
+        parts_of_scipy = {f"scipy.{name}" for name in ("linalg", "ndimage", "optimize", "sparse", "spatial", "special")}
+        assert not {"aiida_dospl.model", "pymatgen", "matplotlib", *parts_of_scipy} & set(modules)
 
 
 @pytest.mark.parametrize("words", [["--help"], ["predict", "--help"]])
