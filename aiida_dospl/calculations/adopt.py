@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from aiida import orm
@@ -122,12 +122,11 @@ def _dos_job(process: orm.Node) -> orm.CalcJobNode:
     if not isinstance(process, orm.ProcessNode):
         raise InputError(f"{_name(process)} is no calculation or work chain: give the process that made it.")
     _check_finished(process)
-    ran = [process] if isinstance(process, orm.CalcJobNode) else process.called_descendants
-    jobs = [job for job in ran if isinstance(job, orm.CalcJobNode) and job.process_type in (*_VASP, _PROJWFC)]
+    if _is_dos_job(process):
+        return process
+    jobs = list(filter(_is_dos_job, process.called_descendants))
     if not jobs:
         raise InputError(f"{_name(process)} ran neither VASP nor projwfc.x: give a process that did.")
-    if jobs == [process]:
-        return jobs[0]
     outputs = process.base.links.get_outgoing(link_type=LinkType.RETURN).all()
     makers = {link.link_label: job for link in outputs if (job := _maker(link.node)) in jobs}
     jobs = [makers["dos"]] if "dos" in makers else list(makers.values()) or jobs
@@ -138,6 +137,10 @@ def _dos_job(process: orm.Node) -> orm.CalcJobNode:
         raise InputError(f"{_name(process)} has several results: adopt those you want of its jobs {pks}.")
     _check_finished(last)
     return last
+
+
+def _is_dos_job(process: orm.ProcessNode) -> TypeGuard[orm.CalcJobNode]:
+    return isinstance(process, orm.CalcJobNode) and process.process_type in (*_VASP, _PROJWFC)
 
 
 def _maker(output: Any) -> Any:

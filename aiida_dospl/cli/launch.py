@@ -67,7 +67,6 @@ def _outline(cells: Any, add: Any, training: Any, effort: Any, covered: Any = ()
     from ase.build import sort
 
     from aiida_dospl.model import Settings, picking
-    from aiida_dospl.structures.cell import Cell
     from aiida_dospl.structures.design import unique
     from aiida_dospl.structures.system import System
 
@@ -81,17 +80,19 @@ def _outline(cells: Any, add: Any, training: Any, effort: Any, covered: Any = ()
         structures[name] = sort(cell.to_structure().to_ase_atoms())
     if not structures:
         raise InputError("There is nothing to build: name elements, such as Cu Ni, or systems with --add.")
-    systems: Any = list(map(System.of, structures.values()))
+    systems = {name: System.of(atoms) for name, atoms in structures.items()}
     orders = {recipe.name: effort.orders(recipe) for recipe in recipes}
     bulk = unique(cell for slab in recipes if widths for cell in design.width_cells(slab, not effort.kpoints).values())
     rows = []
-    for name, atoms in ({recipe.name: recipe.build() for recipe in bulk} | structures).items():
-        runs, cell = orders.get(name, 1), Cell.of(atoms)
-        rows.append({"name": name, "formula": System.of(cell).formula, "atoms": len(cell), "runs": runs})
-        rows[-1]["core_hours"] = _rough(runs * effort.core_hours(cell))
+    for name, system in ({recipe.name: System.of(recipe.build()) for recipe in bulk} | systems).items():
+        assert system.cell
+        runs = orders.get(name, 1)
+        rows.append({"name": name, "formula": system.formula, "atoms": len(system.cell), "runs": runs})
+        rows[-1]["core_hours"] = _rough(runs * effort.core_hours(system.cell))
     plan = {"runs": rows, "new_runs": sum(row["runs"] for row in rows), "design": design.scheme}
     plan.update(core_hours=_rough(sum(row["core_hours"] for row in rows)))
-    return structures, plan | {"expected_error": picking.expected_error(design, [*covered, *systems], settings)}
+    plan.update(expected_error=picking.expected_error(design, [*covered, *systems.values()], settings))
+    return structures, plan
 
 
 def _outline_table(rows: list[dict[str, Any]], first: str) -> list[str]:

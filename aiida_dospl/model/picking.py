@@ -242,9 +242,8 @@ def training_set(design: Design, named: Iterable[str], covered: Sequence[System]
     chosen = unique(recipe for text in named for recipe in design.recipes(text))
     known = [*covered, *(System.of(recipe.build()) for recipe in chosen)]
     runs = math.ceil(_RUNS_PER_ELEMENT * len(design.elements)) + len(design.millers[1:])
-    return [
-        recipe for group in _picks(design, known, _candidates(design, _SIZES), effort, runs) for recipe in group
-    ] + chosen
+    picks = _picks(design, known, _candidates(design, _SIZES), effort, runs)
+    return [recipe for group in picks for recipe in group] + chosen
 
 
 def next_recipes(design: Design, known: Sequence[System], tried: Collection[str], effort: Effort) -> list[Recipe]:

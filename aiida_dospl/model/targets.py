@@ -147,8 +147,8 @@ def _without_adsorbates(system: System, options: PredictOptions) -> System:
         return system
     if not _has_adsorbates(system):
         raise InputError(f"{system} is no metal surface with adsorbates: leave out --bare.")
-    metal = np.flatnonzero([symbol not in NON_METALS for symbol in cell.symbols])
-    first_gone = np.setdiff1d(range(len(cell)), metal)[0]
+    is_adsorbate = np.isin(cell.symbols, list(NON_METALS))
+    metal, first_gone = np.flatnonzero(~is_adsorbate), is_adsorbate.argmax()
     if not isinstance(options.sites, str) and max(options.sites, default=-1) >= first_gone:
         raise InputError(
             f"Atom {first_gone} of {system} is an adsorbate, so --bare renumbers those after it: move the adsorbates "

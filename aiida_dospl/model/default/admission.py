@@ -107,11 +107,13 @@ class Admission:
         return batches
 
     def _runs_have_usual_lattices(self, targets: Targets) -> bool:
-        """Whether these are bulk alloys whose runs all follow the usual rule, which then holds between them too."""
+        """Whether these are bulk formulas whose runs all follow the usual rule, which then holds between them too."""
+        if targets.system.cell or targets.system.assumed_shape != "bulk":
+            return False
         assert self.band_model
         training, rows = self.training, targets.members
         usual = usual_lattices(training.elements, training.fractions[rows], targets.system, self.band_model.hyper)
-        return targets.system.assumed_shape == "bulk" and [training.systems[row].lattice for row in rows] == list(usual)
+        return [training.systems[row].lattice for row in rows] == list(usual)
 
     def _by_usual_lattice(self, targets: Targets, hyper: Hyperparameters) -> list[Targets]:
         """Formulas that have no lattice yet get their most likely one."""
@@ -119,9 +121,10 @@ class Admission:
             return [targets]
         lattices = usual_lattices(targets.elements, targets.fractions, targets.system, hyper)
         why = "the usual one at its composition; --lattice sets another"
-        as_bulk = usual_lattices(targets.elements, targets.fractions, replace(targets.system, miller=None), hyper)
-        if (as_bulk != lattices).any():
-            why = "as three Miller indices are taken to be cubic; for hcp give four, or --lattice hcp"
+        if targets.system.miller:
+            as_bulk = usual_lattices(targets.elements, targets.fractions, replace(targets.system, miller=None), hyper)
+            if (as_bulk != lattices).any():
+                why = "as three Miller indices are taken to be cubic; for hcp give four, or --lattice hcp"
         return [targets.take(lattices == name).on_lattice(name, why) for name in np.unique(lattices).tolist()]
 
     def _check_structure(self, targets: Targets) -> Targets:
